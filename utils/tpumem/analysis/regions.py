@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import accumulate
+from itertools import groupby
+from operator import attrgetter
 from typing import Literal
 
 from tpumem.model import Op, Profile
+from tpumem.model.record import record
 
 Phase = Literal["forward", "backward", "update"]
 
@@ -14,7 +15,7 @@ _PHASES: tuple[Phase, ...] = ("forward", "backward", "update")
 _PLUMBING = re.compile(r"^p?jit\([^/]*|\w+\(|\)|\b(while|body|closed_call|checkpoint|shard_map)\b")
 
 
-@dataclass(frozen=True)
+@record
 class Region:
     """Positions `start` to `end`, both included. A loop's body is on the axis once.
 
@@ -52,33 +53,46 @@ def regions(profile: Profile) -> tuple[Region, ...]:
 
     A program that takes no gradient has no passes, nor has one that takes it inside a loop.
     """
-    return (*_passes(profile.ops), *_loops(profile.ops)) if has_program(profile) else ()
+    if not has_program(profile):
+        return ()
+    loops = [(at, op) for at, op in enumerate(profile.ops) if op.opcode == "while"]
+    return (*_passes(profile.ops, {op.name: op for _, op in loops}), *_outermost(loops))
 
 
-def _loops(ops: tuple[Op, ...]) -> Iterator[Region]:
-    loops = {op.name for op in ops if op.opcode == "while"}
-    for position, op in enumerate(ops):
-        if op.name in loops and op.first is not None and loops.isdisjoint(op.inside):
+def _outermost(loops: list[tuple[int, Op]]) -> Iterator[Region]:
+    names = {op.name for _, op in loops}
+    for position, op in loops:
+        if op.first is not None and names.isdisjoint(op.inside):
             name = "/".join(filter(None, _PLUMBING.sub("", op.scope).split("/")))
             yield Region("loop", op.first, position, op.trips, name or op.name)
 
 
-def _passes(ops: tuple[Op, ...]) -> Iterator[Region]:
+def _votes(ops: tuple[Op, ...], loops: dict[str, Op]) -> Iterator[Phase | None]:
+    """Each op's phase. A loop's ops all vote as the loop does, so that no cut falls inside it."""
+    for inside, run in groupby(ops, attrgetter("inside")):
+        loop = next((loops[name] for name in inside if name in loops), None)
+        voters = list(run)
+        yield from [phase(loop)] * len(voters) if loop else map(phase, voters)
+
+
+def _passes(ops: tuple[Op, ...], loops: dict[str, Op]) -> Iterator[Region]:
     """The scheduler interleaves the passes, so cut where the most ops end up in their own."""
-    loops = {op.name: op for op in ops if op.opcode == "while"}
-    # A loop's ops all vote as the loop does, so that no cut falls inside it.
-    votes = [phase(next((loops[n] for n in op.inside if n in loops), op)) for op in ops]
-    forward, backward, update = ([0, *accumulate(v == p for v in votes)] for p in _PHASES)
-    if not backward[-1]:
-        return
-    best, cuts, turn = -1, (0, 0), 0
-    for at in range(len(ops) + 1):
-        if forward[at] - backward[at] >= forward[turn] - backward[turn]:
-            turn = at
-        right = forward[turn] + backward[at] - backward[turn] + update[-1] - update[at]
-        if right >= best and backward[at] > backward[turn]:
+    forward = backward = update = 0  # votes so far
+    turn = lead = backward_at_turn = 0  # the first cut goes where forward leads backward the most
+    best, cuts = None, (0, 0)
+    for at, vote in enumerate(_votes(ops, loops), start=1):
+        if vote == "forward":
+            forward += 1
+        elif vote == "backward":
+            backward += 1
+        elif vote == "update":
+            update += 1
+        if forward - backward >= lead:
+            turn, lead, backward_at_turn = at, forward - backward, backward
+        right = lead + backward - update  # ops in their own pass, less all that vote for update
+        if backward > backward_at_turn and (best is None or right >= best):
             best, cuts = right, (turn, at)
-    if best < 0:
+    if best is None:
         return
     edges = (0, *cuts, len(ops))
     for kind, start, stop in zip(_PHASES, edges, edges[1:], strict=False):

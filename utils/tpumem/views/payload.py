@@ -4,16 +4,19 @@ import base64
 import json
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import cache
-from itertools import chain
-from typing import Any
+from itertools import count
+from typing import Any, TypeVar
 
 from tpumem.analysis.comparison import compare
-from tpumem.analysis.evidence import Evidence
+from tpumem.analysis.lifetimes import Lifetimes
+from tpumem.analysis.regions import regions
+from tpumem.analysis.towers import find_spike, towers
 from tpumem.analysis.words import listing
 from tpumem.model import Buffer, Op, Profile, size
+
+T = TypeVar("T")
 
 _MOST_CHANGES = 50  # rows of what went, and of what came
 _MOST_GROUPS = 16
@@ -31,12 +34,12 @@ def pack(profiles: Sequence[Profile]) -> str:
 
 
 def _describe(profile: Profile, title: str) -> dict[str, Any]:
-    found = Evidence.of(_around_peak(profile))
-    has_passes = any(region.kind != "loop" for region in found.regions)
-    regions = [
+    found = regions(profile)
+    has_passes = any(region.kind != "loop" for region in found)
+    bands = [
         {"kind": r.kind, "start": r.start, "end": r.end, "text": r.label}
         | {"lane": int(has_passes and r.kind == "loop")}
-        for r in found.regions
+        for r in found
     ]
     peak, capacity = profile.peak_bytes, profile.capacity_bytes
     limit = f" of {size(capacity)}" if capacity else ""
@@ -53,16 +56,19 @@ def _describe(profile: Profile, title: str) -> dict[str, Any]:
         "capacity": capacity,
         "notes": profile.notes,
         "curve": profile.curve,
-        "regions": regions,
-        "lanes": len({region["lane"] for region in regions}),
-        **_columns(profile, found.spike.lifetime.chain if found.spike else ()),
+        "regions": bands,
+        "lanes": len({band["lane"] for band in bands}),
+        **_columns(profile),
     }
 
 
-def _around_peak(profile: Profile) -> Profile:
-    """Only the storages in use at the peak: enough to find the spike, and far quicker."""
+def _spike(profile: Profile) -> Sequence[Buffer]:
+    """The spike's chain. Only the storages in use at the peak are looked at, which is quicker."""
     storages = {buffer.storage for buffer in profile.peak_buffers}
-    return replace(profile, buffers=tuple(b for b in profile.buffers if b.storage in storages))
+    near = replace(profile, buffers=tuple(b for b in profile.buffers if b.storage in storages))
+    tops = towers(near, Lifetimes(near))
+    spike = find_spike(near, tops[0]) if tops else None
+    return spike.lifetime.chain if spike else ()
 
 
 def _verdict(profile: Profile) -> str:
@@ -72,45 +78,61 @@ def _verdict(profile: Profile) -> str:
     return {True: "fits", False: "does not fit", None: ""}[profile.fits]
 
 
-def _columns(profile: Profile, spike: Sequence[Buffer]) -> dict[str, Any]:
-    """A list for each field, not a record for each buffer. Each text is sent once, in `words`."""
+def _columns(profile: Profile) -> dict[str, Any]:
+    """A list for each field, not a record for each buffer. What many share is sent once."""
     buffers, has_curve = profile.buffers, bool(profile.curve)
     ops = [b.op for b in buffers]
-    # Ops with one call stack share its tuple, and hashing a stack is slow.
-    sources = {key: op.source for key, op in {id(op.stack): op for op in ops}.items()}
-    # `brief` leaves out the folder, which a page that is passed around should not reveal.
-    lines = {key: source.brief for key, source in sources.items() if source}
-    code = {key: source.text for key, source in sources.items() if source}
-    spelled, in_spike = cache(str), set(map(id, spike))
-    numbers = {
-        "bytes": [b.bytes for b in buffers],
-        "padding": [b.padding_bytes for b in buffers],
-        "start": [b.start * has_curve for b in buffers],
-        "end": [b.end * has_curve for b in buffers],
-        "space": [b.memory_space for b in buffers],
-        "storage": [b.storage for b in buffers],
-        "donated": [int(b.donated) for b in buffers],
-        "spike": [int(id(b) in in_spike) for b in buffers],
-    }
-    texts: dict[str, Sequence[str | None]] = {
-        "name": [b.label for b in buffers],
-        "shape": [spelled(b.shape) if b.shape else None for b in buffers],
-        "kind": [b.kind for b in buffers],
-        "lastUser": [b.last_user for b in buffers],
-        "producer": [op.name for op in ops],
-        "opcode": [op.opcode for op in ops],
-        "scope": [op.scope for op in ops],
-        "cores": [_cores(op) if op.replica_groups else None for op in ops],
-        "source": [lines.get(id(op.stack)) for op in ops],
-        "code": [code.get(id(op.stack)) for op in ops],
-    }
-    program = [op.name for op in profile.ops] if has_curve else []
-    codes = {word: i for i, word in enumerate(dict.fromkeys(chain(program, *texts.values())))}
+    # Equal shapes and call stacks are nearly always one object, and hashing them is slow.
+    array = [
+        (id(b.shape), b.bytes, b.unpadded_bytes, b.kind, b.memory_space, b.donated) for b in buffers
+    ]
+    site = [(id(op.stack), op.opcode, op.scope, op.collective, op.replica_groups) for op in ops]
+    in_spike = set(map(id, _spike(profile)))
     return {
-        "words": [word or "" for word in codes],
-        "ops": [codes[name] for name in program],
-        "numbers": numbers,
-        "texts": {field: [codes[text] for text in column] for field, column in texts.items()},
+        "ops": [op.name for op in profile.ops] if has_curve else [],
+        "arrays": _shared(buffers, array, _array),
+        "sites": _shared(ops, site, _site),
+        "spike": [i for i, b in enumerate(buffers) if id(b) in in_spike],
+        "columns": {
+            "producer": [op.name for op in ops],
+            "name": [None if (label := b.label) == b.op.name else label for b in buffers],
+            "lastUser": [b.last_user or "" for b in buffers],
+            "start": [b.start * has_curve for b in buffers],
+            "end": [b.end * has_curve for b in buffers],
+            "storage": [b.storage for b in buffers],
+        },
+    }
+
+
+def _shared(
+    items: Sequence[T], keys: Sequence[Hashable], describe: Callable[[T], dict[str, Any]]
+) -> dict[str, Any]:
+    """One of `rows` for each distinct key, and the `row` of each item."""
+    numbers: dict[Hashable, int] = defaultdict(count().__next__)  # a new key takes the next
+    row = list(map(numbers.__getitem__, keys))
+    return {"row": row, "rows": list(map(describe, dict(zip(row, items, strict=True)).values()))}
+
+
+def _array(buffer: Buffer) -> dict[str, Any]:
+    return {
+        "shape": str(buffer.shape or ""),
+        "bytes": buffer.bytes,
+        "padding": buffer.padding_bytes,
+        "kind": buffer.kind,
+        "space": buffer.memory_space,
+        "donated": buffer.donated,
+    }
+
+
+def _site(op: Op) -> dict[str, Any]:
+    source = op.source
+    return {
+        "opcode": op.opcode,
+        "scope": op.scope,
+        "cores": _cores(op),
+        # `brief` leaves out the folder, which a page that is passed around should not reveal.
+        "source": source.brief if source else "",
+        "code": source.text if source else "",
     }
 
 

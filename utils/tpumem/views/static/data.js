@@ -24,7 +24,6 @@ class Profile {
     this.hasCurve = raw.curve.length > 0;
     this.length = Math.max(1, raw.curve.length); // a list of buffers is drawn as one position
     this.buffers = readBuffers(raw, side);
-    this.ops = raw.ops.map((code) => raw.words[code]);
     this.spaces = [...new Set([HBM, ...this.buffers.map((buffer) => buffer.space)])];
   }
 
@@ -35,31 +34,36 @@ class Profile {
 }
 
 // One literal makes every buffer, which keeps a pass over 50,000 of them quick.
-function readBuffers({ numbers, texts, words }, side) {
-  return numbers.bytes.map((bytes, index) => ({
-    side,
-    index,
-    bytes,
-    padding: numbers.padding[index],
-    start: numbers.start[index],
-    end: numbers.end[index],
-    space: numbers.space[index],
-    storage: numbers.storage[index],
-    donated: numbers.donated[index],
-    spike: numbers.spike[index],
-    name: words[texts.name[index]],
-    shape: words[texts.shape[index]],
-    kind: words[texts.kind[index]],
-    lastUser: words[texts.lastUser[index]],
-    producer: words[texts.producer[index]],
-    opcode: words[texts.opcode[index]],
-    scope: words[texts.scope[index]],
-    cores: words[texts.cores[index]],
-    source: words[texts.source[index]],
-    code: words[texts.code[index]],
-    rank: 0, // the place of its in-place chain in the stack
-    haystack: null, // what a search looks through, made on first use
-  }));
+function readBuffers({ columns, arrays, sites, spike }, side) {
+  const inSpike = new Set(spike);
+  return columns.producer.map((producer, index) => {
+    const { shape, bytes, padding, kind, space, donated } = arrays.rows[arrays.row[index]];
+    const { opcode, scope, cores, source, code } = sites.rows[sites.row[index]];
+    return {
+      side,
+      index,
+      name: columns.name[index] ?? producer,
+      shape,
+      bytes,
+      padding,
+      kind,
+      space,
+      donated,
+      start: columns.start[index],
+      end: columns.end[index],
+      storage: columns.storage[index],
+      spike: inSpike.has(index),
+      producer,
+      lastUser: columns.lastUser[index],
+      opcode,
+      scope,
+      cores,
+      source,
+      code,
+      rank: 0, // the place of its in-place chain in the stack
+      haystack: null, // what a search looks through, made on first use
+    };
+  });
 }
 
 /** The buffers of one memory space, from the bottom of the chart to the top. */
