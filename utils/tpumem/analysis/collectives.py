@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from tpumem.analysis.regions import has_program
 from tpumem.formats.replica_groups import Groups, iota_groups
 from tpumem.model import Op, Profile, Shape
+from tpumem.model.record import record
 
 _OLD_NAMES = {"all-reduce": "CrossReplicaSum"}
 _CARRY_OPERANDS = ("all-gather-start", "collective-permute-start", "async-start")
 
 
-@dataclass(frozen=True)
+@record
 class Collective:
     """`bytes` is the size of the result on one device, for one of its `executions`.
 

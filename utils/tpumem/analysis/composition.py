@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tpumem.analysis.lifetimes import Lifetime
 from tpumem.model import Profile
+from tpumem.model.record import record
 
 _WORDS = {
     "arguments": "arguments",
@@ -18,7 +18,7 @@ _WORDS = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class Composition:
     """Bytes at the peak. The parts add up to it, and `fragmentation` comes on top.
 

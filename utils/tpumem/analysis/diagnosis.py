@@ -1,7 +1,5 @@
 """`tpumem.diagnose`: why the peak is as high as it is, and what to try."""
 
-from dataclasses import dataclass
-
 from tpumem.analysis.collectives import Collective
 from tpumem.analysis.composition import Composition, composition
 from tpumem.analysis.evidence import Evidence
@@ -13,9 +11,10 @@ from tpumem.analysis.sentences import findings
 from tpumem.analysis.towers import Spike, Tower
 from tpumem.analysis.words import printable
 from tpumem.model import Profile
+from tpumem.model.record import record
 
 
-@dataclass(frozen=True, repr=False)
+@record
 class Diagnosis(Prose):
     """Findings as data, and as the `sentences` that printing it shows.
 

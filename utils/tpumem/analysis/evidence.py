@@ -1,7 +1,6 @@
 """What is known about a profile's peak, and what the peak would be with smaller buffers."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
@@ -10,12 +9,15 @@ from tpumem.analysis.lifetimes import Lifetime, Lifetimes
 from tpumem.analysis.regions import Region, has_program, regions
 from tpumem.analysis.towers import Spike, Tower, find_spike, towers
 from tpumem.model import Buffer, Profile
+from tpumem.model.record import record
 
 Chain = tuple[Buffer, ...]
 
 
-@dataclass(frozen=True)
+@record
 class Evidence:
+    """The findings that sentences, remedies and pictures draw on."""
+
     profile: Profile
     regions: tuple[Region, ...]
     collectives: tuple[Collective, ...]

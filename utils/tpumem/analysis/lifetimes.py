@@ -1,16 +1,16 @@
 """How long a buffer's bytes stay in use, and why."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Literal
 
 from tpumem.analysis.regions import Region, phase
 from tpumem.model import HBM, Buffer, Op, Profile
+from tpumem.model.record import record
 
 Reason = Literal["argument", "output", "constant", "saved", "loop", "waiting"]
 
 
-@dataclass(frozen=True)
+@record
 class Lifetime:
     """One stretch of memory, from the op that first writes it to the last op that reads it.
 
@@ -62,15 +62,18 @@ class Lifetimes:
         self._profile = profile
         self._ops = {op.name: op for op in profile.ops}
         self._turn = next((r.start for r in regions if r.kind == "backward"), None)
+        self._described: dict[tuple[int, int], Lifetime] = {}
         self.chains = _chains(profile)
 
     def at(self, position: int | None) -> list[Lifetime]:
         """Those alive at `position`, largest first. `None` stands for all that an error lists."""
-        alive = [
-            self._describe(chain, position or 0)
-            for chain in self.chains
-            if position is None or chain[0].start <= position <= chain[-1].end
-        ]
+        alive = []
+        for number, chain in enumerate(self.chains):
+            if position is None or chain[0].start <= position <= chain[-1].end:
+                key = number, (position or 0) if len(chain) > 1 else 0  # which member is live
+                if key not in self._described:
+                    self._described[key] = self._describe(chain, key[1])
+                alive.append(self._described[key])
         return sorted(alive, key=lambda lifetime: -lifetime.bytes)
 
     def _describe(self, chain: tuple[Buffer, ...], position: int) -> Lifetime:

@@ -1,11 +1,11 @@
 """The high points of the curve, and whether the highest is a spike."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tpumem.analysis.collectives import Collective
 from tpumem.analysis.lifetimes import Lifetime, Lifetimes
 from tpumem.model import Buffer, Profile
+from tpumem.model.record import record
 
 # A spike's rise above the typical level, as a share of the peak.
 _SPIKE, _SPIKE_OF_ONE_BUFFER = 0.4, 0.3
@@ -15,7 +15,7 @@ _LEAST_RISE = 0.05  # above the typical level, as a share of the peak
 _RIPPLE = 0.15  # a bump on a tower's side that is no tower itself, as a share of its height
 
 
-@dataclass(frozen=True)
+@record
 class Tower:
     """A high point of `bytes` at `position`, and the temporaries piled there, largest first.
 
@@ -33,7 +33,7 @@ class Tower:
         return tuple(lifetime.buffer for lifetime in self.lifetimes)
 
 
-@dataclass(frozen=True)
+@record
 class Spike:
     """The curve rises from `typical_bytes` to `bytes` between positions `start` and `end`.
 

@@ -1,6 +1,6 @@
 """The `tpumem` command.
 
-Each module in this package is one subcommand, with a docstring, `configure(parser)` and
+Each of `COMMANDS` is a module of this package, with a docstring, `configure(parser)` and
 `run(args)`. They import what they need inside `run`, which keeps start-up quick.
 """
 
@@ -8,6 +8,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 
 from tpumem import __version__
@@ -20,17 +21,22 @@ COMMANDS = (
 
 
 def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="tpumem", description="See why a JAX training step runs out of TPU memory."
-    )
+    # argparse makes a formatter for every argument, and one with no width imports three codecs.
+    quick = partial(argparse.HelpFormatter, width=80)
+    about = "See why a JAX training step runs out of TPU memory."
+    parser = argparse.ArgumentParser(prog="tpumem", description=about, formatter_class=quick)
     parser.add_argument("--version", action="version", version=f"tpumem {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in names:
         module = import_module(f"{__name__}.{name}")
         about = module.__doc__ or ""
-        command = commands.add_parser(name, help=about.split("\n")[0], description=about)
+        command = commands.add_parser(
+            name, help=about.split("\n")[0], description=about, formatter_class=quick
+        )
         module.configure(command)
         command.set_defaults(run=module.run)
+    for each in (parser, *commands.choices.values()):
+        each.formatter_class = argparse.HelpFormatter  # help itself fits the terminal
     return parser
 
 

@@ -5,11 +5,11 @@ error. `-` reads standard input.
 """
 
 import argparse
-import gc
 import json
 import sys
 from pathlib import Path
 
+from tpumem.cli.startup import reading_quickly
 from tpumem.model import TpumemError
 
 
@@ -24,16 +24,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    gc.disable()  # a profile is many small objects with no cycles, so collecting only costs time
     from tpumem.analysis.words import printable
 
     try:
-        print(_listing(args) if args.list else _report(args))
+        with reading_quickly():
+            print(_listing(args) if args.list else _report(args))
     except TpumemError as error:  # it may quote a name from the file
         raise TpumemError(printable(str(error))) from error
-    finally:
-        gc.freeze()  # nor need Python look through them as it exits
-        gc.enable()
 
 
 def _source(path: str) -> bytes | Path:

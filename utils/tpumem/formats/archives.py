@@ -8,7 +8,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -84,7 +83,7 @@ class _Copies:
             while chunk := stream.read(4 * MiB):
                 self._search.spend(0, 0 if file.length else len(chunk))
                 copy.write(chunk)
-        return replace(file, open=partial(path.open, "rb"))
+        return file._replace(open=partial(path.open, "rb"))
 
 
 def _add_zip(search: Search, file: File, depth: int) -> None:
@@ -97,7 +96,7 @@ def _add_zip(search: Search, file: File, depth: int) -> None:
         )
         search.spend(len(inside), sum(member.length for member in inside.values()))
         if INDEX in inside:
-            search.files.append(replace(file, kind=Kind.SAVED))
+            search.files.append(file._replace(kind=Kind.SAVED))
             return
         search.push(stack.pop_all())
     for member in inside.values():
@@ -121,7 +120,7 @@ def unpack(search: Search, file: File, depth: int) -> None:
     """Add what an archive holds to `search`."""
     with _unpacking():
         if file.kind is Kind.GZIP:
-            search.add(replace(file, open=partial(_gunzipped, file), length=0), depth + 1)
+            search.add(file._replace(open=partial(_gunzipped, file), length=0), depth + 1)
         else:
             (_add_zip if file.kind is Kind.ZIP else _add_tar)(search, file, depth)
 

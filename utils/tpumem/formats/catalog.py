@@ -4,17 +4,16 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 from tpumem.formats import dumps, limits
 from tpumem.formats.files import File, Search
-from tpumem.formats.hlo_proto import read_hlo_proto
 from tpumem.formats.kinds import Kind
-from tpumem.formats.peaks import name_and_peak
+from tpumem.formats.peaks import Programs, name_and_peak
 from tpumem.formats.xplane import read_trace
 from tpumem.model import FormatError, Profile
+from tpumem.model.record import record
 
 _PROFILES = (Kind.XPLANE, Kind.HLO_PROTO, Kind.ASSIGNMENT, Kind.VIEWER_JSON, Kind.SAVED)
 _STAMP = re.compile(r"(\d{4})[-_](\d\d)[-_](\d\d)[-_ T](\d\d)[-_:](\d\d)[-_:](\d\d)")
@@ -29,7 +28,7 @@ _UNASSIGNED = (
 )
 
 
-@dataclass(frozen=True)
+@record
 class Module:
     """One compiled program in a source. Pass its `name` or its `label` to `tpumem.load`."""
 
@@ -79,7 +78,7 @@ class Catalog:
         self._folders: dict[str, dict[str, File]] = defaultdict(lambda: dict(beside))
         for file in search.files:
             self._folders[file.folder][file.basename] = file
-        self._measure = cache(lambda data: (*name_and_peak(data), data))  # hosts repeat programs
+        self._programs = Programs()
         self.unassigned: list[File] = []
 
     def _grouped(self, *kinds: Kind) -> list[list[File]]:
@@ -127,12 +126,11 @@ class Catalog:
             trace = read_trace(stream)
         host, entries = trace.host or file.basename.removesuffix(".xplane.pb"), []
         for label, program in trace.programs.items():
-            name, peak, data = self._measure(program)
+            name, peak, data = self._programs.measure(program)
             if peak is not None:
                 module = Module(name, peak, label, file.folder, host, file.name)
-                entries.append(
-                    Entry(module, file.kind, partial(read_hlo_proto, data, **trace.known))
-                )
+                read = partial(self._programs.read, data, **trace.known)
+                entries.append(Entry(module, file.kind, read))
         if not entries:
             raise FormatError(_NO_PROGRAM)
         return entries

@@ -4,10 +4,9 @@ import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from tpumem.formats import limits
 from tpumem.formats.kinds import HEAD_BYTES, Kind, decode, sniff
@@ -43,8 +42,7 @@ def read_up_to(stream: IO[bytes], limit: int) -> bytes:
     return data.getvalue()
 
 
-@dataclass(frozen=True)
-class File:
+class File(NamedTuple):
     name: str  # a path that goes on through archives, with / between its parts
     open: Callable[[], Any]
     kind: Kind = Kind.OTHER
@@ -133,7 +131,7 @@ class Search(ExitStack):
     def add(self, file: File, depth: int = 0) -> None:
         with self.trying(file.name):
             with file.open() as stream:
-                file = replace(file, kind=sniff(stream.read(HEAD_BYTES)))
+                file = file._replace(kind=sniff(stream.read(HEAD_BYTES)))
             if file.kind not in (Kind.GZIP, Kind.ZIP, Kind.TAR):
                 self.files.append(file)
                 return

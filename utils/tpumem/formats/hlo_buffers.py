@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from typing import Any
 
 from tpumem.formats.hlo_ops import Program
@@ -15,11 +14,9 @@ from tpumem.model.buffer import Kind
 RENAMES = ("parameter", "while", "conditional", "call")
 
 
-@dataclass
 class _Span:
-    value: int
-    start: int
-    end: int
+    def __init__(self, value: int, start: int, end: int, reader: str | None) -> None:
+        self.value, self.start, self.end, self.reader = value, start, end, reader
 
 
 def is_resident(allocation: Any) -> bool:
@@ -75,16 +72,18 @@ class Assignment:
         for trace in self._proto.traces:
             for storage, spans in self._replay(trace.events).items():
                 traced.update(span.value for span in spans)
-                yield from self._chain(storage, spans)
+                n_bytes = self._values[storage].size
+                yield from (self._buffer(span, n_bytes, storage) for span in self._chain(spans))
         for allocation in self._proto.allocations:
             values = [assigned.value_id for assigned in allocation.assigned]
             if values and is_resident(allocation) and traced.isdisjoint(values):
                 yield self._resident(allocation, values)
 
-    def _buffer(
-        self, value_id: int, n_bytes: int, start: int, end: int, storage: int, **role: Any
-    ) -> Buffer:
-        value, op = self._values[value_id], self.producers[value_id]
+    def _span(self, value: int, start: int) -> _Span:
+        return _Span(value, start, self._last, self.uses.reader.get(value))
+
+    def _buffer(self, span: _Span, n_bytes: int, storage: int, **role: Any) -> Buffer:
+        value, op = self._values[span.value], self.producers[span.value]
         shape, index = op.shape, value.defined_at.index
         for slot in index:
             shape = shape.elements[slot] if shape and shape.elements else None
@@ -95,11 +94,11 @@ class Assignment:
             bytes=n_bytes,
             unpadded_bytes=min(shape.unpadded_bytes, n_bytes) if shape and is_array else n_bytes,
             op=op,
-            start=start,
-            end=end,
+            start=span.start,
+            end=span.end,
             memory_space=value.color,
             storage=storage,
-            last_user=self.uses.reader.get(value_id),
+            last_user=span.reader,
             **role,
         )
 
@@ -123,9 +122,8 @@ class Assignment:
             kind = "constant"
         value = max(values, key=rank)
         donated = allocation.is_parameter and allocation.maybe_live_out
-        return self._buffer(
-            value, allocation.size, 0, self._last, value, kind=kind, donated=donated
-        )
+        whole = self._span(value, 0)
+        return self._buffer(whole, allocation.size, value, kind=kind, donated=donated)
 
     def _replay(self, events: Any) -> dict[int, list[_Span]]:
         """The spans of the values that take turns in each storage, in order."""
@@ -148,29 +146,25 @@ class Assignment:
             storage_of[value] = (
                 storage_of.get(event.shared_id, event.shared_id) if shared else value
             )
-            spans[value] = _Span(value, now, self._last)
+            spans[value] = self._span(value, now)
             storages[storage_of[value]].append(spans[value])
         return storages
 
-    def _chain(self, storage: int, spans: list[_Span]) -> list[Buffer]:
-        """One buffer for each op that writes to the storage, ending where the next begins."""
-        n_bytes = self._values[storage].size
-        chain: list[Buffer] = []
+    def _chain(self, spans: list[_Span]) -> list[_Span]:
+        """One span for each op that writes to a storage, ending where the next begins."""
+        chain: list[_Span] = []
         for span in spans:
             if span.end < span.start:
                 continue
-            buffer = self._buffer(span.value, n_bytes, span.start, span.end, storage)
             if chain:
                 before = chain.pop()
-                end = max(before.end, span.end)
-                if buffer.opcode in RENAMES:
-                    reader = buffer.last_user or before.last_user
-                    buffer = replace(before, start=span.start, last_user=reader)
+                span.end = max(before.end, span.end)
+                if self.producers[span.value].opcode in RENAMES:
+                    span.value, span.reader = before.value, span.reader or before.reader
                     if before.end >= span.start - 1:
-                        chain.append(replace(buffer, start=before.start, end=end))
-                        continue
+                        span.start = before.start
                 if before.start < span.start:
-                    chain.append(replace(before, end=min(before.end, span.start - 1)))
-                buffer = replace(buffer, end=end)
-            chain.append(buffer)
+                    before.end = min(before.end, span.start - 1)
+                    chain.append(before)
+            chain.append(span)
         return chain

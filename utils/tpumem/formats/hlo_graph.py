@@ -7,6 +7,7 @@ from tpumem.formats.schema import DTYPES
 from tpumem.model import Shape
 
 _LOCAL = 0xFFFFFFFF  # newer compilers keep the computation's id in the upper half of an id
+_FUSING = ("fusion", "async-start")
 
 
 def read_shape(proto: Any) -> Shape:
@@ -36,12 +37,17 @@ class Graph:
         self._by_id: dict[int, dict[int, Any]] = {}
 
     def instruction(self, computation: Any, instruction_id: int) -> Any:
-        if computation.id not in self._by_id:
-            self._by_id[computation.id] = {i.id & _LOCAL: i for i in computation.instructions}
-        return self._by_id[computation.id][instruction_id & _LOCAL]
+        return self._index(computation)[instruction_id & _LOCAL]
+
+    def _index(self, computation: Any) -> dict[int, Any]:
+        key = computation.id
+        if key not in self._by_id:
+            self._by_id[key] = {i.id & _LOCAL: i for i in computation.instructions}
+        return self._by_id[key]
 
     def operands(self, computation: Any, instruction: Any) -> list[Any]:
-        return [self.instruction(computation, i) for i in instruction.operand_ids]
+        index = self._index(computation)
+        return [index[i & _LOCAL] for i in instruction.operand_ids]
 
     def root(self, computation: Any) -> Any:
         return self.instruction(computation, computation.root_id)
@@ -53,15 +59,26 @@ class Graph:
     def scheduled(self, computation: Any) -> list[Any]:
         if computation.id not in self._schedule:
             return list(computation.instructions)
-        return [self.instruction(computation, i) for i in self._schedule[computation.id]]
+        index = self._index(computation)
+        return [index[i & _LOCAL] for i in self._schedule[computation.id]]
 
     def fused(self, computation: Any, instruction: Any) -> Iterator[tuple[Any, Any]]:
         """The instruction and all that is fused into it, each with its computation."""
         yield computation, instruction
-        if instruction.opcode in ("fusion", "async-start"):
+        if instruction.opcode in _FUSING:
             for inner in self.called(instruction):
                 for part in inner.instructions:
                     yield from self.fused(inner, part)
+
+    def opcodes(self, instruction: Any) -> set[str]:
+        """The opcodes of all that `fused` gives, found in a fraction of its time."""
+        found = {instruction.opcode}
+        for inner in self.called(instruction) if instruction.opcode in _FUSING else ():
+            for part in inner.instructions:
+                found.add(opcode := part.opcode)
+                if opcode in _FUSING:
+                    found |= self.opcodes(part)
+        return found
 
     def trips(self, computation: Any, loop: Any) -> int | None:
         """How often a loop runs, if it counts from one constant to another."""

@@ -48,6 +48,7 @@ class Program:
         self.instructions: list[Any] = []
         self.computations: list[Any] = []
         self._cycles, self._line_text = cycles, line_text
+        self._frames = module.frames
         self._stacks: dict[int, tuple[Source, ...]] = {0: ()}
         self._shapes: dict[bytes, Shape] = {}
         self._visited: set[int] = set()
@@ -76,29 +77,29 @@ class Program:
         inside: tuple[str, ...] = (),
         first: int | None = None,
     ) -> Op:
-        collective, groups, metadata = None, None, instruction.metadata
-        is_nameless = not metadata.op_name
-        for _, part in self.graph.fused(computation, instruction):
-            if found := collective_of(part.opcode):
-                collective, groups = found, read_groups(part)
-            if is_nameless and part.metadata.op_name:
-                metadata = part.metadata
-        is_loop = instruction.opcode == "while"
+        name, opcode, metadata = instruction.name, instruction.opcode, instruction.metadata
+        collective, groups, is_nameless = None, None, not metadata.op_name
+        if is_nameless or any(map(collective_of, self.graph.opcodes(instruction))):
+            for _, part in self.graph.fused(computation, instruction):
+                if found := collective_of(part.opcode):
+                    collective, groups = found, read_groups(part)
+                if is_nameless and part.metadata.op_name:
+                    metadata = part.metadata
         return Op(
-            name=instruction.name,
-            opcode=instruction.opcode,
+            name=name,
+            opcode=opcode,
             shape=self._shape(instruction.shape),
             position=position,
-            operands=tuple(i.name for i in self.graph.operands(computation, instruction)),
+            operands=tuple([i.name for i in self.graph.operands(computation, instruction)]),
             scope=metadata.op_name.replace("\\'", "'"),
             stack=self._stack(metadata.frame_id) or self._single_line(metadata),
             computation=computation.name,
             inside=inside,
             first=first,
-            trips=self.graph.trips(computation, instruction) if is_loop else None,
+            trips=self.graph.trips(computation, instruction) if opcode == "while" else None,
             collective=collective,
             replica_groups=groups,
-            cycles=self._cycles.get(instruction.name),
+            cycles=self._cycles.get(name),
         )
 
     def _shape(self, proto: Any) -> Shape:
@@ -116,7 +117,7 @@ class Program:
         return (self._source(file, metadata.source_line),) if file else ()
 
     def _stack(self, frame_id: int) -> tuple[Source, ...]:
-        index = self.graph.module.frames
+        index = self._frames
         if frame_id not in self._stacks and 0 < frame_id <= len(index.frames):
             self._stacks[frame_id] = ()  # some compilers write a frame as its own parent
             frame = index.frames[frame_id - 1]

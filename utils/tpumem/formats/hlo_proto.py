@@ -36,6 +36,7 @@ def read_hlo_proto(
     data: bytes,
     cycles: Mapping[str, int] | None = None,
     line_text: LineText = lambda file, line: "",
+    parsed: Any = None,
     **known: Any,
 ) -> Profile:
     """Read a serialized HloProto.
@@ -43,9 +44,10 @@ def read_hlo_proto(
     Args:
         cycles: estimates by op name, where they were not written into the module itself.
         line_text: gives the text of a source line, from its file and number.
+        parsed: what `parse_hlo_proto` gave for `data`, if that is at hand.
         known: fields of the Profile that an HloProto does not hold, such as `device`.
     """
-    proto = parse_hlo_proto(data)
+    proto = parse_hlo_proto(data) if parsed is None else parsed
     if not proto.assignment.allocations:
         raise FormatError(
             f"the program {proto.module.name!r} has no buffer assignment; "

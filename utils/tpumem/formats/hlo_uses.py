@@ -48,9 +48,11 @@ class Uses:
                 self._need(self._held[op.operands[0]], position)
 
     def _need(self, held: Held, position: int) -> None:
+        end = self.end
         for values in held.values():
             for value in values:
-                self.end[value] = max(position, self.end.get(value, 0))
+                if end.get(value, -1) < position:
+                    end[value] = position
 
     def _use(self, held: Held, position: int) -> None:
         op = self._program.ops[position]
@@ -61,7 +63,9 @@ class Uses:
         else:
             self._need(held, position)
         if op.opcode not in _READS_NOTHING and op.opcode != "conditional":
-            self.reader.update((value, op.name) for values in held.values() for value in values)
+            for values in held.values():
+                for value in values:
+                    self.reader[value] = op.name
 
     def _inherited(self, position: int) -> Held:
         op, instruction = self._program.ops[position], self._program.instructions[position]

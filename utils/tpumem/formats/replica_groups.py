@@ -8,14 +8,11 @@ from typing import Any
 Groups = tuple[tuple[int, ...], ...]
 
 # {{0,4},{1,5}}, then [4,2]<=[2,4]T(1,0), then mesh['x'=4,'y'=2], device_ids=([2,4]T(1,0)) {'y'}
-_LISTED = re.compile(r"(?:replica_groups|source_target_pairs)=\{((?:\{[\d, ]+\},? ?)+)\}")
-_IOTA = re.compile(r"replica_groups=\[\d+,(\d{1,9})\]<=\[([\d,]+)\](?:T\(([\d,]+)\))?")
-_MESH = re.compile(
-    r"""replica_groups=mesh\[(?P<axes>[^\]]+)\],?\s*
+_LISTED = r"(?:replica_groups|source_target_pairs)=\{((?:\{[\d, ]+\},? ?)+)\}"
+_IOTA = r"replica_groups=\[\d+,(\d{1,9})\]<=\[([\d,]+)\](?:T\(([\d,]+)\))?"
+_MESH = r"""(?x)replica_groups=mesh\[(?P<axes>[^\]]+)\],?\s*
     (?:device_ids=\((?:\[(?P<reshape>[\d,]+)\](?:T\((?P<transpose>[\d,]+)\))?|(?P<ids>[\d,]+))\))?
-    \s*\{(?P<over>[^}]*)\}""",
-    re.X,
-)
+    \s*\{(?P<over>[^}]*)\}"""
 
 
 def _transposed(ids: Sequence[int], dims: Sequence[int], order: Sequence[int]) -> list[int]:
@@ -92,12 +89,12 @@ def _write_mesh(spec: Any, printed: re.Match[str]) -> None:
 
 def write_groups(instruction: Any, attributes: str) -> None:
     """Give `instruction` the groups that its printed attributes name, in any notation."""
-    if listed := _LISTED.search(attributes):
+    if listed := re.search(_LISTED, attributes):
         for group in map(_numbers, re.findall(r"\{[^{}]*\}", listed[1])):
             instruction.replica_groups.add(ids=group)  # pairs read the same as groups of two
-    elif iota := _IOTA.search(attributes):
+    elif iota := re.search(_IOTA, attributes):
         instruction.iota_groups.size = int(iota[1])
         instruction.iota_groups.reshape.extend(_numbers(iota[2]))
         instruction.iota_groups.transpose.extend(_numbers(iota[3]))
-    elif mesh := _MESH.search(attributes):
+    elif mesh := re.search(_MESH, attributes):
         _write_mesh(instruction.mesh_groups, mesh)

@@ -6,8 +6,8 @@ field and they are skipped, where a protobuf parser would hold all of them in me
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
-from typing import IO, Any
+from dataclasses import asdict
+from typing import IO, Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
@@ -36,11 +36,10 @@ _HLO, _OURS = "Hlo Proto", "tpumem"
 _DAMAGED = "the trace is damaged or truncated; copy it again, as binary"
 
 
-@dataclass
-class Trace:
-    host: str = ""
-    programs: dict[str, bytes] = field(default_factory=dict)  # by `name(id)`
-    known: dict[str, Any] = field(default_factory=dict)  # fields of a Profile
+class Trace(NamedTuple):
+    host: str
+    programs: dict[str, bytes]  # by `name(id)`
+    known: dict[str, Any]  # fields of a Profile
 
 
 def _varint(stream: IO[bytes]) -> int | None:
@@ -131,25 +130,25 @@ def read_trace(stream: IO[bytes]) -> Trace:
     if b"\xef\xbf\xbd" in stream.read(8):  # U+FFFD where a length should be
         raise FormatError("the trace is damaged: it was copied as text. Copy it again, as binary")
     stream.seek(0)
-    trace, planes = Trace(), []
+    host, planes, programs = "", [], {}
     try:
         for number, length in _fields(stream):
             if number == _PLANE:
                 planes.append(_read_plane(stream, length))
             elif number == _HOSTNAME:
-                trace.host = _take(stream, length).decode()
-        trace.known = {"origin": "trace", "device": _device(planes)}
+                host = _take(stream, length).decode()
+        known: dict[str, Any] = {"origin": "trace", "device": _device(planes)}
         for plane in planes:
             if exported := _stats(plane, plane.stats).get(_OURS):
-                trace.known |= _known(exported)
+                known |= _known(exported)
             for entry in plane.events:
                 if isinstance(program := _stats(plane, entry.value.stats).get(_HLO), bytes):
-                    trace.programs[entry.value.name] = program
+                    programs[entry.value.name] = program
     except FormatError:
         raise
     except (DecodeError, ValueError, TypeError, KeyError) as error:
         raise FormatError(_DAMAGED) from error
-    return trace
+    return Trace(host, programs, known)
 
 
 def write_trace(profile: Profile, host: str) -> bytes:

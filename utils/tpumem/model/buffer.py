@@ -1,9 +1,9 @@
 """One array in a device's memory, from the op that writes it to the last op that needs it."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from tpumem.model.op import Op, Source
+from tpumem.model.record import record
 from tpumem.model.shape import Shape
 from tpumem.model.units import size
 
@@ -12,7 +12,7 @@ HBM = 0  # the memory space that runs out; 1 is on chip and 5 is the host
 Kind = Literal["argument", "output", "constant", "temporary"]
 
 
-@dataclass(frozen=True, repr=False)
+@record
 class Buffer:
     """A buffer is live from position `start` to position `end`, both included.
 

@@ -1,12 +1,11 @@
 """The TPUs that tpumem can compile for."""
 
-from dataclasses import dataclass
-
 from tpumem.model.errors import TpumemError
+from tpumem.model.record import record
 from tpumem.model.units import GiB
 
 
-@dataclass(frozen=True)
+@record
 class Device:
     """A machine of `count` like devices. `capacity_bytes` is the HBM a program may use on one."""
 

@@ -1,15 +1,15 @@
 """One instruction of a compiled program, and the Python that it came from."""
 
 import re
-from dataclasses import dataclass
 
+from tpumem.model.record import record
 from tpumem.model.shape import Shape
 
 _NOTEBOOK_CELL = re.compile(r"ipykernel_\d+|ipython-input|^<cell")
 _INSTALLED = re.compile(r"(site|dist)-packages[/\\]|tpumem[/\\](fixes|compiler)[/\\]")
 
 
-@dataclass(frozen=True)
+@record
 class Source:
     """A line of Python. `text` is the line itself, where it was at hand when compiling."""
 
@@ -34,7 +34,7 @@ class Source:
         return self.brief if _NOTEBOOK_CELL.search(self.file) else f"{self.file}:{self.line}"
 
 
-@dataclass(frozen=True)
+@record
 class Op:
     """An HLO instruction.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,10 +11,11 @@ from tpumem.model.buffer import HBM, Buffer
 from tpumem.model.device import Device, find_device
 from tpumem.model.errors import TpumemError
 from tpumem.model.op import Op
+from tpumem.model.record import record
 from tpumem.model.units import size
 
 
-@dataclass(frozen=True, repr=False)
+@record
 class Profile:
     """The memory of one device. Sizes are HBM bytes; `None` means that the source does not say.
 

@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
+from functools import lru_cache
+
+from tpumem.model.record import record
 
 
 def _joined(numbers: tuple[int, ...]) -> str:
     return ",".join(map(str, numbers))
 
 
-@dataclass(frozen=True, repr=False)
+@lru_cache(maxsize=128)
+def _bits(dtype: str) -> int:
+    width = re.search(r"\d+", dtype)
+    return int(width[0]) if width else 8 * (dtype == "pred")
+
+
+@record
 class Shape:
     """What `f32[32,2048,1,12608]{1,3,0,2:T(8,128)}` says. `str(shape)` spells it that way."""
 
@@ -26,16 +34,16 @@ class Shape:
     @property
     def dtype_bits(self) -> int:
         """The width of one value: 32 for f32, 4 for s4, 8 for pred and for f8e5m2."""
-        width = re.search(r"\d+", self.dtype)
-        return int(width[0]) if width else 8 * (self.dtype == "pred")
+        return _bits(self.dtype)
 
     @property
     def unpadded_bytes(self) -> int:
         """What the values alone take."""
         if self.dtype == "tuple":
             return sum(element.unpadded_bytes for element in self.elements)
-        bits = min(self.element_bits or 8, 8) if self.dtype_bits < 8 else self.dtype_bits
-        return -(-math.prod(self.dims) * bits // 8) if self.dtype_bits else 0
+        width = self.dtype_bits
+        bits = min(self.element_bits or 8, 8) if 0 < width < 8 else width
+        return -(-math.prod(self.dims) * bits // 8)
 
     @property
     def padded_dims(self) -> tuple[int, ...]:

@@ -1,16 +1,16 @@
 """A change to try, and the peak to expect after it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Literal
 
 from tpumem.analysis.evidence import Evidence
 from tpumem.model import Buffer, size
+from tpumem.model.record import record
 
 Kind = Literal["unstack", "checkpoint", "donate", "layout", "reshard", "batch_shards"]
 
 
-@dataclass(frozen=True)
+@record
 class Remedy:
     """`buffers` are those that the change shrinks.
 
