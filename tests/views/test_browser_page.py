@@ -1,17 +1,19 @@
 """The HTML file, opened from disk in Chromium with no network."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.views.browsing import click_spike, clipboard, find_spike
-from tpumem import Profile, compare, size
+from tpumem import Profile, compare, load, size
 from tpumem.analysis.regions import regions
 from tpumem.model import Source
 from tpumem.teaching import recorded
 from tpumem.views.page import write_page
 
+ERRORS = Path(__file__).parents[1] / "formats" / "data"
 MARKUP = "</script><img src=x onerror=alert(1)><b>$x$"
 
 HEIGHTS = """canvas => {
@@ -218,7 +220,9 @@ def test_another_memory_space_has_its_own_chart_and_table(page, show, gpt):
 def test_a_source_that_lists_only_the_peak_keeps_its_whole_curve(page, show, gpt):
     show(gpt)
     whole = page.locator("canvas").evaluate(HEIGHTS)
+    expect(page.locator(".tm-legend")).not_to_contain_text("not listed")
     show(replace(gpt, buffers=tuple(gpt.peak_buffers[:3])))
+    expect(page.locator(".tm-legend")).to_contain_text("not listed")
     assert page.locator("canvas").evaluate(HEIGHTS) == whole
 
 
@@ -233,6 +237,42 @@ def test_a_list_of_buffers_with_no_curve_and_no_device(page, show, gpt):
 
     show(Profile("nothing known"))
     expect(page.locator(".tm-heading")).to_have_text("Peak unknown")
+
+
+@pytest.mark.parametrize("name", ["list", "one_buffer", "vmem_list", "scoped_vmem"])
+def test_an_error_that_the_compiler_printed(page, show, name):
+    error = load(ERRORS / f"{name}.txt")
+    show(error)
+    expect(page.locator(".tm-verdict")).to_have_text("does not fit")
+    largest = error.peak_buffers[0]
+    if largest.memory_space:
+        expect(page.get_by_label("Memory space")).to_have_value(str(largest.memory_space))
+    page.locator("tbody tr").first.click()
+    expect(page.get_by_label("Pinned buffer")).to_contain_text(f"{largest.bytes:,} bytes")
+    expect(page.locator(".tm-outline")).to_have_count(1)
+    expect(page.locator(".tm-lifetime")).to_have_count(0)
+
+
+def test_a_long_name_keeps_both_its_ends(page, show, gpt):
+    page.set_viewport_size({"width": 1000, "height": 900})
+    name = "state.opt_state[0].mu['params']['decoder']['layers']['mlp']['wi_1']['kernel']"
+    show(replace(gpt, buffers=(replace(gpt.peak_buffers[0], name=name),)))
+    assert column(page, 1) == [name]
+    cell = page.locator("tbody td").first
+    assert cell.evaluate("cell => cell.scrollWidth <= cell.clientWidth")
+    assert page.locator(".tm-name-start").bounding_box()["width"] > 30
+
+
+def test_the_label_of_a_spike_covers_no_other_tower(page, show, gpt):
+    show(gpt)
+    expect(page.locator(".tm-note").first).to_have_text(gpt.peak_buffers[0].shape.brief)
+    curve = list(gpt.curve)
+    for step in (-30, 30):
+        curve[gpt.peak_position + step] = gpt.peak_bytes - 1
+    show(replace(gpt, curve=tuple(curve)))
+    assert find_spike(page)
+    expect(page.locator(".tm-note")).to_have_count(0)
+    expect(page.locator(".tm-peak")).to_have_count(1)
 
 
 def test_names_are_text_and_never_markup(page, show, gpt):

@@ -1,6 +1,7 @@
 import base64
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -18,6 +19,11 @@ def test_it_opens_at_the_peak_with_nothing_pinned(gpt):
     viewer = tpumem.viewer(gpt)
     assert (viewer.position, viewer.selected) == (gpt.peak_position, None)
     assert viewer.live == gpt.peak_buffers
+
+
+def test_an_error_about_on_chip_memory_opens_on_that_memory():
+    error = tpumem.load(Path(__file__).parents[1] / "formats" / "data" / "vmem_list.txt")
+    assert tpumem.viewer(error).live == error.peak_buffers != []
 
 
 def test_selecting_moves_to_where_the_buffer_is_live_and_can_be_observed(gpt):

@@ -14,7 +14,7 @@ from tpumem.analysis.lifetimes import Lifetimes
 from tpumem.analysis.regions import regions
 from tpumem.analysis.towers import find_spike, towers
 from tpumem.analysis.words import listing
-from tpumem.model import Buffer, Op, Profile, size
+from tpumem.model import HBM, Buffer, Op, Profile, size
 
 T = TypeVar("T")
 
@@ -27,10 +27,19 @@ def pack(profiles: Sequence[Profile]) -> str:
     titles = ("Before", "After") if len(profiles) == 2 else ("",)
     data = {
         "profiles": [_describe(p, title) for p, title in zip(profiles, titles, strict=True)],
+        "space": first_space(profiles),
         "changes": _changes(*profiles) if len(profiles) == 2 else None,
     }
     text = json.dumps(data, separators=(",", ":"))
     return base64.b64encode(zlib.compress(text.encode(), 2)).decode()
+
+
+def first_space(profiles: Sequence[Profile]) -> int:
+    """The memory space to open on: HBM, unless an error is about another and lists no HBM."""
+    first = profiles[0]
+    if first.curve or not first.buffers or first.live_at(None):
+        return HBM
+    return first.peak_buffers[0].memory_space
 
 
 def _describe(profile: Profile, title: str) -> dict[str, Any]:
@@ -44,7 +53,9 @@ def _describe(profile: Profile, title: str) -> dict[str, Any]:
     peak, capacity = profile.peak_bytes, profile.capacity_bytes
     limit = f" of {size(capacity)}" if capacity else ""
     height = "unknown" if peak is None else f"{size(peak)}{limit}"
-    device = f"one device of a {profile.device.name}" if profile.device else "device unknown"
+    device = profile.device.name if profile.device else "device unknown"
+    if profile.device and (profile.device.count or 0) > 1:
+        device = f"one device of a {device}"
     return {
         "title": title,
         "module": profile.module,

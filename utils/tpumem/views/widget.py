@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 from tpumem.analysis.comparison import compare
 from tpumem.analysis.prose import require_profile
 from tpumem.analysis.words import printable
-from tpumem.model import HBM, Buffer, Profile, TpumemError
+from tpumem.model import Buffer, Profile, TpumemError
 from tpumem.views import assets
 from tpumem.views.page import write_page
-from tpumem.views.payload import pack
+from tpumem.views.payload import first_space, pack
 from tpumem.views.plots import plot
 from tpumem.views.still import WithStill
 
@@ -44,7 +44,7 @@ class Viewer(WithStill, anywidget.AnyWidget):
         self.profiles = profiles
         self._is_slow_to_draw = sum(len(profile.ops) for profile in profiles) > _MANY_OPS
         position = profiles[0].peak_position or 0
-        start = {"side": 0, "position": position, "space": HBM, "pinned": None}
+        start = {"side": 0, "position": position, "space": first_space(profiles), "pinned": None}
         super().__init__(_packed=pack(profiles), _selection=start)
 
     @property

@@ -122,7 +122,7 @@ export class Chart {
     const holdsPin = pinned?.side === profile.side && pinned.space === space;
     this.chosen.replaceChildren(
       ...(this.isActive && profile.hasCurve ? cursorMarks(frame, position) : []),
-      ...(holdsPin ? pinMarks(frame, stack, this.samples, pinned) : []),
+      ...(holdsPin ? pinMarks(frame, profile, stack, this.samples, pinned) : []),
     );
     this.node.setAttribute("aria-valuenow", position);
     this.node.setAttribute("aria-valuetext", `${position}: ${size(stack.curve[position])} live`);

@@ -77,6 +77,7 @@ class Stack {
     if (space === HBM && !isGiven) this.curve[0] = Math.max(this.curve[0], profile.peak);
     this.peakPosition = this.highest(0, profile.length - 1);
     this.peak = this.curve[this.peakPosition];
+    this.hasUnlisted = summed(own, profile.length).some((bytes, at) => bytes < this.curve[at]);
   }
 
   highest(first, last) {

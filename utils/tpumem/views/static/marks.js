@@ -27,7 +27,8 @@ export function axisMarks(frame, profile) {
   ]);
   const middle = (left + right) / 2;
   if (!profile.hasCurve) {
-    return [...marks, label("tm-tick", middle, bottom + 26, "the buffers it lists", "middle")];
+    const text = profile.buffers.length ? "the buffers it lists" : "it lists no buffers";
+    return [...marks, label("tm-tick", middle, bottom + 26, text, "middle")];
   }
   for (const position of ticks(frame.from, frame.to - 1, (right - left) / 70, 1)) {
     const x = frame.x(position + 0.5);
@@ -65,6 +66,13 @@ export function regionMarks(frame, profile, zoomTo) {
   });
 }
 
+/** Whether the plot is empty from `left` to `right`, down to `bottom`. */
+function isClear(frame, stack, left, right, bottom) {
+  if (left < frame.left || right >= frame.right) return false;
+  const [first, last] = [left, right].map((x) => Math.floor(frame.positionAt(x)));
+  return frame.y(stack.curve[stack.highest(first, last)]) >= bottom;
+}
+
 export function peakMarks(frame, profile, stack) {
   const [x, y] = [frame.x(stack.peakPosition + 0.5), frame.y(stack.peak)];
   if (!stack.peak || x < frame.left || x > frame.right) return [];
@@ -81,9 +89,9 @@ export function peakMarks(frame, profile, stack) {
   const spike = stack.liveAt(stack.peakPosition).find((buffer) => buffer.spike);
   if (!spike) return above;
   const edge = frame.x(direction < 0 ? spike.start : spike.end + 1) + 10 * direction;
-  const room = direction < 0 ? edge - frame.left : frame.right - edge;
   const shape = briefShape(spike);
-  if (room < Math.max(shape.length, text.length + 2) * LETTER) return above;
+  const far = edge + direction * Math.max(shape.length, text.length + 2) * LETTER;
+  if (!isClear(frame, stack, Math.min(edge, far), Math.max(edge, far), y + 40)) return above;
   return [
     dot,
     label("tm-peak tm-halo", edge, y + 5, text, anchor),
@@ -99,7 +107,8 @@ export function bandLabels(frame, stack) {
     const y = frame.y((below += buffer.bytes) - buffer.bytes / 2) + 4;
     const text = `${briefShape(buffer) || buffer.name}  ${size(buffer.bytes)}`;
     const isRoomy = buffer.bytes * frame.pixelsPerByte > 14;
-    return isRoomy ? label("tm-on-band tm-mono", frame.left + 8, y, text) : [];
+    const middle = (frame.left + frame.right) / 2; // the capacity's label is on the left
+    return isRoomy ? label("tm-on-band tm-mono", middle, y, text, "middle") : [];
   });
 }
 
@@ -112,7 +121,7 @@ export function cursorMarks(frame, position) {
   ];
 }
 
-export function pinMarks(frame, stack, samples, buffer) {
+export function pinMarks(frame, profile, stack, samples, buffer) {
   const span = frame.span(buffer.start, buffer.end);
   if (!span) return [];
   const x = (column) => frame.left + (column / samples.length) * (frame.right - frame.left);
@@ -121,8 +130,9 @@ export function pinMarks(frame, stack, samples, buffer) {
     runs.flatMap(({ from, to, below }) => [from, to].map((c) => [x(c), frame.y(below + lift)]));
   const points = [...edge(0), ...edge(buffer.bytes).reverse()].join(" ");
   const bar = { x: span.x, width: Math.max(3, span.width), y: frame.lifetime, height: 6, rx: 2 };
+  const title = svg("title", {}, `lifetime of ${buffer.name}`);
   return [
     svg("polygon", { class: "tm-outline", points }),
-    svg("rect", { class: "tm-lifetime", ...bar }, svg("title", {}, `lifetime of ${buffer.name}`)),
+    ...(profile.hasCurve ? [svg("rect", { class: "tm-lifetime", ...bar }, title)] : []),
   ];
 }

@@ -1,17 +1,16 @@
 // What the reader has chosen. Every part of the viewer listens here, and none talks to another.
 
-import { HBM } from "./data.js";
 import { clamp } from "./dom.js";
 
 export class State {
   #listeners = [];
 
-  constructor(profiles) {
+  constructor(profiles, space) {
     this.profiles = profiles;
     this.side = 0; // the profile that the table lists
-    this.position = profiles[0].stack(HBM).peakPosition;
+    this.position = profiles[0].stack(space).peakPosition;
     this.pinned = null;
-    this.space = HBM;
+    this.space = space;
     this.search = "";
     this.toScale = false;
   }

@@ -6,6 +6,7 @@ import { briefShape } from "./marks.js";
 import { count, size } from "./units.js";
 
 const PAGE = 25; // rows built at a time, however many buffers are live
+const NAME_END = 18; // letters
 const ORDERS = {
   Size: (buffer) => buffer.bytes,
   Padding: (buffer) => buffer.padding,
@@ -14,6 +15,13 @@ const ORDERS = {
 
 export function swatch(role) {
   return html("span", { class: `tm-swatch tm-${role}` });
+}
+
+/** A name that loses its middle where it does not fit: paths in a model differ at both ends. */
+function shortening(name) {
+  if (name.length <= 1.5 * NAME_END) return name;
+  const start = html("span", { class: "tm-name-start" }, name.slice(0, -NAME_END));
+  return [start, name.slice(-NAME_END)];
 }
 
 export class Table {
@@ -102,7 +110,7 @@ export class Table {
     return html(
       "tr",
       { click: () => state.set({ pinned: buffer }) },
-      html("td", { title: buffer.name }, swatch(roleOf(buffer)), buffer.name),
+      html("td", { title: buffer.name }, swatch(roleOf(buffer)), shortening(buffer.name)),
       cell(briefShape(buffer), "tm-mono", buffer.shape),
       cell(size(buffer.bytes)),
       cell(buffer.padding ? size(buffer.padding) : "–"),

@@ -34,7 +34,7 @@ export function ticks(low, high, wanted, finest = 0) {
 
 export function sizeTicks(top, wanted) {
   const unit = unitOf(top);
-  return ticks(0, top / unit.bytes, wanted).map((n) => ({
+  return ticks(0, top / unit.bytes, wanted, 1 / unit.bytes).map((n) => ({
     bytes: n * unit.bytes,
     text: n ? `${n} ${unit.name}` : "0",
   }));

@@ -4,15 +4,15 @@ import { ROLES, roleOf } from "./bands.js";
 import { card } from "./card.js";
 import { changeLists } from "./changes.js";
 import { Chart } from "./chart.js";
-import { spaceName, unpack } from "./data.js";
+import { HBM, spaceName, unpack } from "./data.js";
 import { button, html } from "./dom.js";
 import { isFar } from "./frame.js";
 import { State } from "./state.js";
 import { Table, swatch } from "./table.js";
 
 export async function mount(parent, packed) {
-  const { profiles, changes } = await unpack(packed);
-  const state = new State(profiles);
+  const { profiles, space, changes } = await unpack(packed);
+  const state = new State(profiles, space);
   const charts = profiles.map((profile) => new Chart(state, profile));
   const notes = new Set(profiles.flatMap((profile) => profile.notes));
   parent.append(
@@ -48,6 +48,9 @@ function toolbar(state, charts) {
   const legend = Object.entries(ROLES)
     .filter(([role]) => roles.has(role))
     .map(([role, { text }]) => html("span", {}, swatch(role), text));
+  if (state.profiles.some((profile) => profile.stack(HBM).hasUnlisted)) {
+    legend.push(html("span", {}, swatch("unlisted"), "not listed in the source"));
+  }
   const change = ({ target }) => state.set({ toScale: target.checked });
   const scale = html("label", {}, html("input", { type: "checkbox", change }), "Capacity to scale");
   const moves = state.profiles.some((profile) => profile.hasCurve) && [
@@ -71,6 +74,8 @@ function spaceMenu(state) {
     { "aria-label": "Memory space", change: () => state.set({ space: +menu.value }) },
     spaces.map((space) => html("option", { value: space }, spaceName(space))),
   );
-  state.watch(["space"], () => (menu.value = state.space));
+  const follow = () => (menu.value = state.space);
+  state.watch(["space"], follow);
+  follow();
   return spaces.length > 1 && menu;
 }
