@@ -7,6 +7,7 @@ from dataclasses import replace
 from tpumem.analysis import work
 from tpumem.analysis.cost_records import CollectiveCost, Cost, Limit, OpCost
 from tpumem.analysis.hardware import Speeds, speeds
+from tpumem.analysis.prose import require_profile
 from tpumem.analysis.repeats import repeats
 from tpumem.analysis.traffic import traffic
 from tpumem.analysis.words import listing
@@ -30,8 +31,7 @@ def cost(profile: Profile, trips: int | Mapping[str, int] | None = None) -> Cost
         trips: how often the loops run whose trips depend on data: one number for all, or one
             for each by name. Without it they count once, and `caveats` says so.
     """
-    if not isinstance(profile, Profile):
-        raise TpumemError(f"cost takes a Profile, not a {type(profile).__name__}")
+    require_profile("cost", profile)
     if profile.hlo_proto is None:
         raise TpumemError(
             f"this profile ({profile.origin}) holds no program, so there is nothing to cost. "

@@ -15,6 +15,11 @@ def logits_bytes(sizes: Sizes) -> int:
     return sizes["batch"] * sizes["sequence"] * sizes["vocab"] // 4 * 4
 
 
+def each_example(h: jax.Array, w: jax.Array, targets: jax.Array) -> jax.Array:
+    """The head's loss for each example of the batch."""
+    return jax.vmap(lambda one, wanted: head.loss(one[None], w, wanted[None]))(h, targets)
+
+
 def with_gradient(loss: Callable[..., Any]) -> Callable[..., Any]:
     """The loss is scaled, as a training step scales it, so a gradient rule must use its input."""
 

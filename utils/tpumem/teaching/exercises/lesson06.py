@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec as P
 
 from tpumem.teaching import head
 from tpumem.teaching.exercise import Question, dice
-from tpumem.teaching.exercises.head_task import head_task, logits_bytes
+from tpumem.teaching.exercises.head_task import each_example, head_task, logits_bytes
 from tpumem.teaching.meshes import sharded
 
 LESSON = "06_unstacking"
@@ -28,8 +28,7 @@ def _with_keep(mesh: Any, **sizes: Any) -> tuple[Any, ...]:
 
 
 def _kept_mean(h: jax.Array, w: jax.Array, targets: jax.Array, keep: jax.Array) -> jax.Array:
-    each = jax.vmap(lambda one, wanted: head.loss(one[None], w, wanted[None]))(h, targets)
-    return jnp.where(keep, each, 0).sum() / jnp.maximum(keep.sum(), 1)
+    return jnp.where(keep, each_example(h, w, targets), 0).sum() / jnp.maximum(keep.sum(), 1)
 
 
 EXERCISES = [

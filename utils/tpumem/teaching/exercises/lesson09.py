@@ -11,7 +11,7 @@ from tpumem.formats.loading import load
 from tpumem.model import GiB, MiB, TpumemError
 from tpumem.teaching import head
 from tpumem.teaching.exercise import Question, dice
-from tpumem.teaching.exercises.head_task import head_task, logits_bytes
+from tpumem.teaching.exercises.head_task import each_example, head_task, logits_bytes
 from tpumem.teaching.meshes import tpu_mesh
 
 LESSON = "09_headroom"
@@ -58,10 +58,6 @@ def _largest_batch(build: Callable[[int], tuple[Any, ...]], budget: int) -> int:
     return largest(build, budget=budget, progress=False).value or 0
 
 
-def _each_example(h: jax.Array, w: jax.Array, targets: jax.Array) -> jax.Array:
-    return jax.vmap(lambda one, wanted: head.loss(one[None], w, wanted[None]))(h, targets)
-
-
 EXERCISES = [
     Question(
         id="over-by",
@@ -103,7 +99,7 @@ EXERCISES = [
         id="evaluate-many",
         title="Make it fit",
         answer="example_losses",
-        reference=_each_example,
+        reference=each_example,
         wrap=lambda fn: fn,
         outputs=["the result"],
         large={"batch": 256, "sequence": 2048, "hidden": 1024, "vocab": head.VOCAB},
