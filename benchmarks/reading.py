@@ -1,14 +1,16 @@
 """How long `tpumem report` takes, beside XProf's converter, as whole processes.
 
-Run as `python -m benchmarks.reading`. It needs 1.2 GB of scratch disk.
+Run as `python -m benchmarks.reading`. It needs 1.2 GB of scratch disk. A missed target fails it.
 """
 
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +19,9 @@ import tpumem
 from tpumem.formats.schema import messages
 from tpumem.formats.xplane import write_trace
 
-REPEATS = 9
+REPEATS = 31
+LARGE_SECONDS, LARGE_MEGABYTES = 5, 300  # for a trace of 1 GB
+MOST_EXCESS = 1.3  # of the growth in time over the growth in buffers
 CONVERT = """
 import sys
 from xprof.convert import raw_to_tool_data as convert
@@ -51,7 +55,9 @@ class Usage(NamedTuple):
     megabytes: float
 
     def __str__(self) -> str:
-        return f"{self.wall:5.2f} s wall {self.cpu:5.2f} s CPU {self.megabytes:5.0f} MB"
+        return (
+            f"{self.wall * 1e3:5.0f} ms wall {self.cpu * 1e3:5.0f} ms CPU {self.megabytes:5.0f} MB"
+        )
 
 
 def write_large_trace(profile: tpumem.Profile, folder: Path, n_bytes: int) -> Path:
@@ -74,8 +80,8 @@ def run(*arguments: str | Path) -> Usage:
     return Usage(*map(float, measured.stdout.splitlines()[-1].split()))
 
 
-def best(usages: list[Usage]) -> Usage:
-    return Usage(*map(min, zip(*usages, strict=True)))
+def median(usages: Iterable[Usage]) -> Usage:
+    return Usage(*map(statistics.median, zip(*usages, strict=True)))
 
 
 def ours(trace: Path) -> Usage:
@@ -87,12 +93,14 @@ def theirs(trace: Path, module: str) -> Usage:
         return run("-c", CONVERT, shutil.copy(trace, scratch), f"{module}(1)")
 
 
-def side_by_side(title: str, profile: tpumem.Profile, folder: Path, filler: int = 0) -> None:
+def side_by_side(title: str, profile: tpumem.Profile, folder: Path, filler: int = 0) -> bool:
+    """The two take turns, so that a busy moment falls on both. Says whether ours is no slower."""
     trace = write_large_trace(profile, folder, filler) if filler else _exported(profile, folder)
-    pairs = [(ours(trace), theirs(trace, profile.module)) for _ in range(1 if filler else REPEATS)]
+    pairs = [(ours(trace), theirs(trace, profile.module)) for _ in range(3 if filler else REPEATS)]
+    our, their = map(median, zip(*pairs, strict=True))
     print(f"{title}: {len(profile.buffers):,} buffers, {trace.stat().st_size / 1e6:.1f} MB")
-    for name, usages in zip(("tpumem", "XProf"), zip(*pairs, strict=True), strict=True):
-        print(f"  {name:7}{best(list(usages))}", flush=True)
+    print(f"  tpumem {our}\n  XProf  {their}", flush=True)
+    return our.wall <= their.wall
 
 
 def _exported(profile: tpumem.Profile, folder: Path) -> Path:
@@ -122,23 +130,35 @@ def in_process(profile: tpumem.Profile) -> float:
     return min(seconds)
 
 
-def main() -> None:
+def main() -> int:
     gpt = tpumem.load((resources.files("tpumem") / "teaching/profiles/gpt.tpumem").read_bytes())
     few, many = chain(150), chain(1500)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # both get bytecode, as after pip install
         os.environ["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
-        side_by_side("GPT step", gpt, folder)
+        is_no_slower = side_by_side("GPT step", gpt, folder)
         side_by_side("GPT step after 100 MB of events", gpt, folder, 10**8)
         trace = write_large_trace(gpt, folder, 10**9)
-        print(f"GPT step after 1 GB of events\n  tpumem {best([ours(trace) for _ in range(3)])}")
+        large = median(ours(trace) for _ in range(3))
+        print(f"GPT step after 1 GB of events\n  tpumem {large}")
+        trace.unlink()  # or the disk is still writing it during the next runs
         side_by_side("Short chain", few, folder)
         side_by_side("Long chain", many, folder)
-        growth = len(many.buffers) / len(few.buffers)
-        cost = in_process(many) / in_process(few)
-        print(f"{growth:.1f} times the buffers take {cost:.1f} times the CPU, start-up excluded")
+    growth = len(many.buffers) / len(few.buffers)
+    cost = in_process(many) / in_process(few)
+    print(f"{growth:.1f} times the buffers take {cost:.1f} times the CPU, start-up excluded")
+    targets = {
+        "no slower than XProf on the GPT step": is_no_slower,
+        "time for 1 GB": large.wall < LARGE_SECONDS,
+        "memory for 1 GB": large.megabytes < LARGE_MEGABYTES,
+        "time in proportion to buffers": cost < MOST_EXCESS * growth,
+    }
+    for target, is_met in targets.items():
+        if not is_met:
+            print(f"Missed: {target}")
+    return 0 if all(targets.values()) else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
