@@ -8,7 +8,7 @@ import pytest
 
 import tpumem
 from tpumem.cli import main
-from tpumem.cli.startup import defer
+from tpumem.cli._startup import defer
 from tpumem.teaching import recorded
 from tpumem.views.text import report
 

@@ -9,7 +9,7 @@ import json
 import sys
 from pathlib import Path
 
-from tpumem.cli.startup import reading_quickly
+from tpumem.cli._startup import reading_quickly
 from tpumem.model import TpumemError
 
 
