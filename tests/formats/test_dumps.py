@@ -93,6 +93,16 @@ def test_without_live_ranges_the_program_gives_the_lifetimes(unzipped):
     assert "lifetimes are worked out" in derived.notes[0]
 
 
+def test_without_live_ranges_what_a_loop_carries_outlasts_its_condition(unzipped):
+    folder = unzipped("0.7.2")
+    whole = tpumem.load(folder)
+    path = next(remove(folder, "*.pb").glob("*buffer-assignment.txt"))
+    path.write_text(path.read_text().partition("HloLiveRange")[0])
+    derived = tpumem.load(folder)
+    assert "lifetimes are worked out" in derived.notes[0]
+    assert derived.curve == pytest.approx(whole.curve, abs=1024)  # a condition's one result
+
+
 def test_a_program_s_text_alone_is_explained(unzipped):
     with pytest.raises(tpumem.FormatError, match="give the XLA dump folder"):
         tpumem.load(next(unzipped().glob("*after_optimizations.txt")))

@@ -42,10 +42,12 @@ class Uses:
                 self._use(self._held[operand], position)
             if op.first is not None:  # what a computation returns outlasts its last op
                 for inner in program.graph.called(program.instructions[position]):
-                    last = self._ops[program.graph.scheduled(inner)[-1].name].position or 0
-                    self._need(self._held[program.graph.root(inner).name], last + 1)
+                    self._need(self._held[program.graph.root(inner).name], self._last_of(inner) + 1)
             if op.opcode == "conditional":
                 self._need(self._held[op.operands[0]], position)
+
+    def _last_of(self, computation: Any) -> int:
+        return self._ops[self._program.graph.scheduled(computation)[-1].name].position or 0
 
     def _need(self, held: Held, position: int) -> None:
         end = self.end
@@ -58,7 +60,10 @@ class Uses:
         op = self._program.ops[position]
         if op.opcode == "get-tuple-element":
             self._need({(): held.get((), frozenset())}, position)
-        elif op.opcode in ("while", "conditional", "call"):  # handed over on entry
+        elif op.opcode == "while":  # handed over to the body, which follows the condition
+            condition = self._program.graph.called(self._program.instructions[position])[1]
+            self._need(held, self._last_of(condition) + 1)
+        elif op.opcode in ("conditional", "call"):  # handed over on entry
             self._need(held, op.first or 0)
         else:
             self._need(held, position)
