@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 _NOT_INHERITED = (
     *("COLAB_", "JAX_", "JUPYTER_", "KAGGLE_", "MPLBACKEND", "PYTEST_", "PYTHONPATH"),
     *("TPUMEM_", "VIRTUAL_ENV", "XLA_"),
+    *("LIBTPU_", "TPU_LIBRARY_PATH"),  # importing jax sets these, for the libtpu beside it
 )
 
 

@@ -16,6 +16,13 @@ LIBRARY = ["analysis", "cli", "compiler", "fixes", "formats", "views"]
 TOOLS = ["flatbuffers", "hypothesis", "optax", "pytest", "xprof>=2.24,<2.25"]
 
 
+def test_a_new_environment_does_not_inherit_this_one_s_compiler(monkeypatch, tmp_path):
+    monkeypatch.setenv("TPU_LIBRARY_PATH", "pinned/libtpu.so")
+    variables = environments.activated(tmp_path / "python")
+    assert "TPU_LIBRARY_PATH" not in variables
+    assert variables["TPU_SKIP_MDS_QUERY"] == "1"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("stack", STACKS)
 def test_the_library_passes_its_tests(stack, tmp_path):
