@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -90,6 +91,14 @@ def test_an_old_verdict_does_not_pass_for_a_run_that_crashed(drive, machine, tmp
     assert (machine / "released").exists()
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with Ctrl-C ignored, and pytest may be one."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize(
     ("fault", "error"),
     [
@@ -97,6 +106,7 @@ def test_an_old_verdict_does_not_pass_for_a_run_that_crashed(drive, machine, tmp
         *((fault, KeyboardInterrupt) for fault in ("SIGINT", "SIGTERM", "SIGHUP")),
     ],
 )
+@pytest.mark.usefixtures("interruptible")
 def test_the_machine_is_released_whatever_goes_wrong(drive, machine, monkeypatch, fault, error):
     monkeypatch.setenv("STAND_IN_FAULT", fault)
     with pytest.raises(error):
