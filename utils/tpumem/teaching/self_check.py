@@ -1,5 +1,7 @@
 """What a student calls in a notebook: `given`, `check`, `hints` and `progress`."""
 
+import base64
+import io
 import os
 import re
 from html import escape
@@ -7,7 +9,7 @@ from typing import Any
 
 from tpumem.model import TpumemError
 from tpumem.teaching import exercises, session
-from tpumem.teaching.displays import Shown, image_tag
+from tpumem.teaching.displays import Shown
 from tpumem.teaching.exercise import Question, Status, Verdict
 from tpumem.teaching.handover import hand_over
 from tpumem.teaching.judging import judge
@@ -34,18 +36,27 @@ def given(exercise_id: str) -> Any:
     return exercise.given(session.variant())
 
 
+def verdict_picture(verdict: Verdict) -> str:
+    """The answer's memory curve as a PNG in base64; empty if nothing was compiled."""
+    if (compiled := verdict.profile) is None:
+        return ""
+    from tpumem.views.plots import plot
+
+    visible = (b for b in compiled.peak_buffers if b.bytes > (compiled.peak_bytes or 0) / 50)
+    largest = next((b for b in visible if b.kind == "temporary"), False)
+    figure = plot(compiled, budget=verdict.budget, labels=["Your answer"], highlight=largest)
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=90, metadata={"Software": None})
+    return base64.b64encode(png.getvalue()).decode()
+
+
 def verdict_html(title: str, verdict: Verdict) -> str:
     """A verdict with the answer's own memory curve, for a notebook or a feedback page."""
     mark, colour = _LOOKS[verdict.status]
     picture = ""
-    if verdict.profile:
-        from tpumem.views.plots import plot
-
-        compiled = verdict.profile
-        visible = (b for b in compiled.peak_buffers if b.bytes > (compiled.peak_bytes or 0) / 50)
-        largest = next((b for b in visible if b.kind == "temporary"), False)
-        figure = plot(compiled, budget=verdict.budget, labels=["Your answer"], highlight=largest)
-        picture = image_tag(figure, "The memory curve of your answer, against the budget")
+    if data := verdict_picture(verdict):
+        alt = "The memory curve of your answer, against the budget"
+        picture = f'<img alt="{alt}" style="max-width:100%" src="data:image/png;base64,{data}">'
     return (
         f'<div style="border-left:4px solid {colour};padding:2px 12px">'
         f"<p><b>{mark} {escape(title)}: {verdict.status}.</b> {_html(verdict.message)}</p>"

@@ -1,17 +1,9 @@
 """Turn hand-overs into verdicts. It is told a variant and a seed, and never the secret."""
 
-import re
 from typing import Any
 
 from tpumem.instructor.grading.working import Report, serve
-from tpumem.teaching.exercise import Verdict
-from tpumem.teaching.self_check import verdict_html
-
-
-def _picture(verdict: Verdict) -> str:
-    """The one that the self-check would show. Only the picture leaves this process, not HTML."""
-    found = re.search(r'src="data:image/png;base64,([^"]+)"', verdict_html("", verdict))
-    return found[1] if found else ""
+from tpumem.teaching.self_check import verdict_picture
 
 
 def work(job: Any, report: Report) -> None:
@@ -24,7 +16,7 @@ def work(job: Any, report: Report) -> None:
         report(step=name)
         verdict, doubt = scrutinize(exercises.find(name), handover, job["variant"], job["seed"])
         found = {"status": verdict.status, "message": verdict.message, "doubt": doubt}
-        report(exercise=name, picture=_picture(verdict), **found)
+        report(exercise=name, picture=verdict_picture(verdict), **found)  # a picture, never HTML
 
 
 if __name__ == "__main__":
