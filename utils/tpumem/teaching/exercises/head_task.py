@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from tpumem.analysis.collectives import Collective, collectives
 from tpumem.model import Buffer, Profile, size
 from tpumem.teaching import head
 from tpumem.teaching.exercise import Sizes, Task
@@ -68,6 +69,16 @@ def explain_logits(profile: Profile, sizes: Sizes) -> str | None:
             "loop, it runs the loop again and stacks them again."
         )
     return f"The logits of the whole batch are still made at once: {shape}."
+
+
+def busiest(profile: Profile) -> tuple[Collective, str]:
+    """The collective that moves the most, and words for it: `all-reduce of f32[8,128]`."""
+    most = max(collectives(profile), key=lambda c: c.total_bytes)
+    return most, f"{most.kind} of {most.shape.brief if most.shape else most.op.name}"
+
+
+def gathers_in_a_loop(profile: Profile) -> bool:
+    return any(c.kind == "all-gather" and c.executions > 1 for c in collectives(profile))
 
 
 def head_task(**fields: Any) -> Task:

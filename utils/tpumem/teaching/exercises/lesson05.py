@@ -11,7 +11,7 @@ from tpumem.compiler.profiling import profile
 from tpumem.model import Profile, size
 from tpumem.teaching import head
 from tpumem.teaching.exercise import Question, Sizes, dice
-from tpumem.teaching.exercises.head_task import head_task, logits_bytes
+from tpumem.teaching.exercises.head_task import busiest, head_task, logits_bytes
 
 LESSON = "05_cross_replica_sum"
 
@@ -64,9 +64,8 @@ def _bytes_along(mystery: Profile, axis: str) -> list[int]:
 
 
 def _still_summed(compiled: Profile, sizes: Sizes) -> str | None:
-    most = max(collectives(compiled), key=lambda c: c.total_bytes)
-    shape = most.shape.brief if most.shape else most.op.name
-    found = f"Most of it is the {most.kind} of {shape}, {size(most.total_bytes)} in all."
+    most, named = busiest(compiled)
+    found = f"Most of it is the {named}, {size(most.total_bytes)} in all."
     if most.total_bytes < logits_bytes(sizes) or most.mesh_axes != ("hidden",):
         return found
     return f"{found} The logits are still summed over the hidden axis: is an input split on it?"

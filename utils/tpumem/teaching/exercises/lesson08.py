@@ -7,11 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
-from tpumem.analysis.collectives import collectives
 from tpumem.model import Profile, size
 from tpumem.teaching import head
 from tpumem.teaching.exercise import Question, Sizes, Task, dice
-from tpumem.teaching.exercises.head_task import explain_logits, head_task, logits_bytes
+from tpumem.teaching.exercises.head_task import (
+    busiest,
+    explain_logits,
+    gathers_in_a_loop,
+    head_task,
+    logits_bytes,
+)
 from tpumem.teaching.meshes import sharded
 
 LESSON = "08_less_traffic"
@@ -33,14 +38,13 @@ def _gradient_bytes(plan: Sizes, token_shards: int = 2, word_shards: int = 4) ->
 
 
 def _most_traffic(compiled: Profile, sizes: Sizes) -> str:
-    most = max(collectives(compiled), key=lambda c: c.total_bytes)
-    shape = most.shape.brief if most.shape else most.op.name
+    most, named = busiest(compiled)
     times = f", {most.executions} times over" if most.executions > 1 else ""
-    return f"The most traffic is from the {most.kind} of {shape}{times}: {size(most.total_bytes)}."
+    return f"The most traffic is from the {named}{times}: {size(most.total_bytes)}."
 
 
 def _explain_both(compiled: Profile, sizes: Sizes) -> str | None:
-    if any(c.kind == "all-gather" and c.executions > 1 for c in collectives(compiled)):
+    if gathers_in_a_loop(compiled):
         return f"Your loop gathers the batch on every trip. {_most_traffic(compiled, sizes)}"
     return explain_logits(compiled, sizes) or _most_traffic(compiled, sizes)
 

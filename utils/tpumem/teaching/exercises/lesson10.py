@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tpumem.analysis.collectives import collectives
 from tpumem.compiler.meshes import mesh
 from tpumem.compiler.profiling import profile
 from tpumem.model import Buffer, Profile, size
 from tpumem.teaching import listener
 from tpumem.teaching.exercise import Question, Sizes, Task, dice
+from tpumem.teaching.exercises.head_task import gathers_in_a_loop
 
 LESSON = "10_many_ideas"
 
@@ -61,7 +61,7 @@ def _step_budget(sizes: Sizes) -> int:
 
 def _explain(compiled: Profile, sizes: Sizes) -> str | None:
     """One cause at a time, as a student would meet them."""
-    if any(c.kind == "all-gather" and c.executions > 1 for c in collectives(compiled)):
+    if gathers_in_a_loop(compiled):
         return "Your loop gathers the batch on every trip: it is split over 8 cores."
     for buffer in compiled.peak_buffers:
         dims = buffer.shape.dims if buffer.shape and buffer.kind == "temporary" else ()
