@@ -11,13 +11,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable
-from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
 import tpumem
 from tpumem.formats.schema import messages
 from tpumem.formats.xplane import write_trace
+from tpumem.teaching import recorded
 
 REPEATS = 31
 LARGE_SECONDS, LARGE_MEGABYTES = 5, 300  # for a trace of 1 GB
@@ -131,7 +131,7 @@ def in_process(profile: tpumem.Profile) -> float:
 
 
 def main() -> int:
-    gpt = tpumem.load((resources.files("tpumem") / "teaching/profiles/gpt.tpumem").read_bytes())
+    gpt = recorded("gpt")
     few, many = chain(150), chain(1500)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

@@ -30,6 +30,16 @@ def in_hbm(assignment: Any) -> list[Any]:
     return [allocation for allocation in used if allocation.color == HBM]
 
 
+def _places(module: Any) -> dict[int | str, tuple[Any, Any]]:
+    """Every instruction with its computation, by its id and by its name."""
+    return {
+        key: (computation, instruction)
+        for computation in module.computations
+        for instruction in computation.instructions
+        for key in (instruction.id, instruction.name)
+    }
+
+
 class Assignment:
     """XLA assigns *values* to *allocations*. Temporaries share one, in turns that a trace lists."""
 
@@ -59,12 +69,7 @@ class Assignment:
         for number, value in self._values.items():
             key = value.defined_at.instruction_name or value.defined_at.instruction_id
             if key not in scheduled and not others:  # a constant inside a fusion, say
-                for computation in program.graph.module.computations:
-                    for instruction in computation.instructions:
-                        others[instruction.id] = others[instruction.name] = (
-                            computation,
-                            instruction,
-                        )
+                others = _places(program.graph.module)
             yield number, scheduled.get(key) or program.describe(*others[key])
 
     def buffers(self) -> Iterator[Buffer]:

@@ -7,6 +7,7 @@ from typing import Any
 
 Groups = tuple[tuple[int, ...], ...]
 
+# Left uncompiled, since only a text dump needs them and every reader imports this file.
 # {{0,4},{1,5}}, then [4,2]<=[2,4]T(1,0), then mesh['x'=4,'y'=2], device_ids=([2,4]T(1,0)) {'y'}
 _LISTED = r"(?:replica_groups|source_target_pairs)=\{((?:\{[\d, ]+\},? ?)+)\}"
 _IOTA = r"replica_groups=\[\d+,(\d{1,9})\]<=\[([\d,]+)\](?:T\(([\d,]+)\))?"

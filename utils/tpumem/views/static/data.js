@@ -72,12 +72,12 @@ class Stack {
     const own = profile.buffers.filter((buffer) => buffer.space === space);
     this.buffers = stacked(own, profile.hasCurve);
     // A source may list only some buffers, so its own totals come first.
-    const isGiven = space === HBM && profile.hasCurve;
-    this.curve = isGiven ? profile.curve : summed(own, profile.length);
-    if (space === HBM && !isGiven) this.curve[0] = Math.max(this.curve[0], profile.peak);
+    const listed = summed(own, profile.length);
+    if (space !== HBM) this.curve = listed;
+    else this.curve = profile.hasCurve ? profile.curve : [Math.max(listed[0], profile.peak)];
     this.peakPosition = this.highest(0, profile.length - 1);
     this.peak = this.curve[this.peakPosition];
-    this.hasUnlisted = summed(own, profile.length).some((bytes, at) => bytes < this.curve[at]);
+    this.hasUnlisted = listed.some((bytes, at) => bytes < this.curve[at]);
   }
 
   highest(first, last) {
