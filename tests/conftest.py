@@ -15,6 +15,11 @@ os.environ["MPLBACKEND"] = "agg"
 ROOT = Path(__file__).resolve().parent.parent
 
 
+def missing(reason):
+    """Skip a test whose tool is not installed. CI installs every tool, so there it fails."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 def pytest_collection_modifyitems(items):
     """Notebooks take minutes each, so they start first, and the short tests fill in behind."""
     items.sort(key=lambda item: item.path.name != "test_notebooks.py")
@@ -37,7 +42,7 @@ def browser():
     names = ("chromium", "chromium-browser", "google-chrome")
     path = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, names)), None)
     if path is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on PATH")
+        missing("needs Chromium on PATH")
     offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=[offline, "--disable-quic"])
@@ -62,3 +67,13 @@ def page(browser):
     context.route(re.compile(r"^https?://(?!(127\.0\.0\.1|localhost)[:/])"), block)
     yield page
     context.close()
+
+
+@pytest.fixture(scope="session")
+def bubblewrap():
+    from tpumem.instructor.grading.sandbox import Sandbox, Unavailable
+
+    try:
+        return Sandbox.bubblewrap()
+    except Unavailable as error:
+        missing(str(error))
