@@ -2,11 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 ACTIONLINT := $(or $(shell command -v actionlint),.venv/actionlint/bin/actionlint)
+# All but the tests that run notebooks, judge programs, or hold the compiler against its referees.
+QUICK := --ignore tests/exercises --ignore tests/compiler/test_referees.py \
+	$(addprefix --ignore tests/grading/,test_grading.py test_gradescope.py test_hidden_sizes.py)
 
-.PHONY: lab test test-full lint lint-workflows build wheel twin colab
+.PHONY: lab test-quick test test-full lint lint-workflows build wheel twin colab
 
 lab: .venv/has-lab
 	$(BIN)/jupyter lab $(LAB_FLAGS) lessons/01_first_spike.ipynb
+
+test-quick: .venv/has-dev
+	$(PYTEST) -m "not slow and not pinned" -p tests.install.no_browser $(QUICK)
 
 test: .venv/has-dev
 	$(PYTEST)

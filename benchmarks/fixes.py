@@ -14,8 +14,8 @@ import jax
 
 import tpumem
 from benchmarks.head_versions import OURS, PEERS, WHOLE, Version
-from tpumem.teaching import gpt, head
-from tpumem.teaching.meshes import cpu_mesh
+from tpucourse.models import gpt, head
+from tpucourse.models.meshes import cpu_mesh
 
 MIB, GIB = 2**20, 2**30
 Rows = Iterator[Sequence[str]]

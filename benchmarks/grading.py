@@ -11,10 +11,10 @@ from collections import Counter
 from pathlib import Path
 from unittest import mock
 
-from tpumem.instructor.course import Course
-from tpumem.instructor.grading import classes
-from tpumem.instructor.grading.supervision import Supervisor
-from tpumem.instructor.notebooks import make_notebook
+from tpucourse.build.course import Course
+from tpucourse.build.notebooks import make_notebook
+from tpucourse.grading import grade_class
+from tpucourse.grading.sandbox import Supervisor
 
 COURSE = Course.find(Path(__file__))
 CLASS, CORES = 200, 2
@@ -34,13 +34,15 @@ def measure(students: int, jobs: int, same_programs: bool) -> None:
     spent: list[tuple[str, float]] = []
     with (
         tempfile.TemporaryDirectory() as scratch,
-        mock.patch.object(classes, "Supervisor", lambda *a: Supervisor(*a, spent=spent)),
+        mock.patch.object(grade_class, "Supervisor", lambda *a: Supervisor(*a, spent=spent)),
     ):
         (source := Path(scratch, "in")).mkdir()
         for student in range(students):
             hand_in(source, student, same_programs)
         wall, own = time.monotonic(), time.process_time()
-        marks = classes.grade(COURSE, source, Path(scratch, "out"), jobs=jobs, say=lambda _: None)
+        marks = grade_class.grade(
+            COURSE, source, Path(scratch, "out"), jobs=jobs, say=lambda _: None
+        )
         wall, own = time.monotonic() - wall, time.process_time() - own
     assert all(mark.score == mark.max_score for mark in marks)
     parts = Counter({"supervision": own})

@@ -13,9 +13,9 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import tpumem
+from tpucourse import head
+from tpucourse.models.meshes import sharded, tpu_mesh
 from tpumem.fixes import tiled_cross_entropy, unstack, vocab_parallel_cross_entropy
-from tpumem.teaching import head
-from tpumem.teaching.meshes import sharded, tpu_mesh
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ from PIL import Image
 from playwright.sync_api import Page, expect, sync_playwright
 
 from tests.views.browsing import click_spike, jupyterlab, run
-from tpumem.formats.hlo_proto import live_bytes
+from tpucourse import recorded
+from tpumem.hlo.proto import live_bytes
 from tpumem.model import Op, Profile
-from tpumem.teaching import recorded
 from tpumem.views.page import write_page
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -17,7 +17,7 @@ import numpy as np
 
 import tpumem
 from tpumem import size
-from tpumem.teaching import check, given, gpt, head, hints, progress
+from tpucourse import check, given, gpt, head, hints, progress
 
 step, state, tokens, targets = gpt.program()
 before = tpumem.profile(step, state, tokens, targets, cycles=False)

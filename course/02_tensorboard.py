@@ -21,10 +21,10 @@ import jax.numpy as jnp
 
 import tpumem
 from tpumem import size
-from tpumem.teaching import check, given, head, hints, progress, recorded
-from tpumem.teaching.at_hand import mesh_at_hand, run_head
-from tpumem.teaching.lifetime_chart import lifetime_chart
-from tpumem.teaching.xprof_page import open_xprof
+from tpucourse import check, given, head, hints, progress, recorded
+from tpucourse.notebook.run_on_device import mesh_at_hand, run_head
+from tpucourse.notebook.displays import lifetime_chart
+from tpucourse.notebook.xprof_page import open_xprof
 
 step = recorded("gpt")  # the GPT step of lesson 1, compiled for a v3-8
 tpumem.plot(step)

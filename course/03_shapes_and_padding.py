@@ -17,8 +17,8 @@ import jax.numpy as jnp
 
 import tpumem
 from tpumem import size
-from tpumem.teaching import check, given, hints, progress
-from tpumem.views.explorers import padding_explorer
+from tpucourse import check, given, hints, progress
+from tpucourse.notebook.explorers import padding_explorer
 
 padding_explorer("f32[20,300]{1,0:T(8,128)}")
 

@@ -17,8 +17,8 @@ import jax.numpy as jnp
 
 import tpumem
 from tpumem import size
-from tpumem.teaching import check, given, hints, progress
-from tpumem.teaching.lifetime_chart import lifetime_chart
+from tpucourse import check, given, hints, progress
+from tpucourse.notebook.displays import lifetime_chart
 
 
 def profile(fn, *shapes):

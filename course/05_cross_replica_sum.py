@@ -23,8 +23,8 @@ from jax.sharding import PartitionSpec as P
 
 import tpumem
 from tpumem import size
-from tpumem.teaching import check, cpu_mesh, given, head, hints, progress, recorded, show_source
-from tpumem.views.explorers import mesh_explorer
+from tpucourse import check, cpu_mesh, given, head, hints, progress, recorded, show_source
+from tpucourse.notebook.explorers import mesh_explorer
 
 step = recorded("gpt")  # the GPT step of lesson 1, compiled for a v3-8
 tpumem.viewer(step)

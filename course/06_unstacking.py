@@ -18,7 +18,7 @@ import jax.numpy as jnp
 
 import tpumem
 from tpumem import size
-from tpumem.teaching import check, cpu_mesh, given, gpt, head, hints, progress, recorded, tpu_mesh
+from tpucourse import check, cpu_mesh, given, gpt, head, hints, progress, recorded, tpu_mesh
 
 arguments = head.shapes(tpu_mesh())  # h [32, 2048, 1024], w [1024, 4, 12608], targets [32, 2048]
 
@@ -289,7 +289,7 @@ tpumem.viewer(step, lean_step)
 # measured time and memory beside the compiled memory for the same sizes.
 
 # %% tags=["nbval-ignore-output"]
-from tpumem.teaching.at_hand import run_head
+from tpucourse.notebook.run_on_device import run_head
 
 run_head({"unstacked": unstacked, "whole batch": head.loss})
 

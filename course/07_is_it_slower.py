@@ -18,8 +18,8 @@ import matplotlib.pyplot as plt
 
 import tpumem
 from tpumem import size
-from tpumem.teaching import check, given, head, hints, progress, recorded
-from tpumem.views.explorers import chunk_explorer
+from tpucourse import check, given, head, hints, progress, recorded
+from tpucourse.notebook.explorers import chunk_explorer
 
 versions = {"whole batch": "head", "checkpoint": "head_checkpoint", "unstack": "head_chunk_1"}
 costs = {name: tpumem.cost(recorded(recording)) for name, recording in versions.items()}
@@ -294,7 +294,7 @@ for name, plain, lean in [
 # one is attached and otherwise on 8 CPU devices, whose times say nothing about a TPU.
 
 # %% tags=["nbval-ignore-output"]
-from tpumem.teaching.at_hand import run_head
+from tpucourse.notebook.run_on_device import run_head
 
 run_head({"unstacked": tpumem.unstack(head.loss, (0, None, 0)), "whole batch": head.loss})
 

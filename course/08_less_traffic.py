@@ -19,9 +19,9 @@ from jax.sharding import PartitionSpec as P
 
 import tpumem
 from tpumem import size
-from tpumem.teaching import check, cpu_mesh, given, hints, progress, recorded, tpu_mesh
-from tpumem.teaching.meshes import sharded
-from tpumem.views.explorers import mesh_explorer
+from tpucourse import check, cpu_mesh, given, hints, progress, recorded, tpu_mesh
+from tpucourse.models.meshes import sharded
+from tpucourse.notebook.explorers import mesh_explorer
 
 unstacked = recorded("head_chunk_1")
 mesh_explorer(unstacked)

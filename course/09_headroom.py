@@ -16,7 +16,7 @@ import jax
 
 import tpumem
 from tpumem import size
-from tpumem.teaching import check, given, gpt, head, hints, progress, tpu_mesh
+from tpucourse import check, given, gpt, head, hints, progress, tpu_mesh
 
 step, *arguments = gpt.program(gpt.Config(batch=144))
 too_large = tpumem.profile(step, *arguments, cycles=False)

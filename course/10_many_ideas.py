@@ -20,7 +20,7 @@ from IPython.display import display
 
 import tpumem
 from tpumem import size
-from tpumem.teaching import check, given, hints, listener, progress, show_source
+from tpucourse import check, given, hints, listener, progress, show_source
 
 mesh = tpumem.mesh("v3-8", data=8)
 state, frames, words = listener.shapes(mesh)

@@ -11,7 +11,7 @@ from typing import Any
 from scripts import staging
 from scripts.colab_client import INSTALL, Session, borrowed
 from scripts.environments import ROOT
-from tpumem.instructor.course import Course
+from tpucourse.build.course import Course
 from tpumem.model import TpumemError
 
 _RESULTS = (".json", ".log", ".ipynb")

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import tpumem
-from tpumem.teaching import recorded
+from tpucourse import recorded
 
 if __name__ == "__main__":
     labels = ["A GPT step", "With tpumem.unstack"]

@@ -8,8 +8,8 @@ from pathlib import Path
 import nbformat
 
 from scripts.environments import ROOT, build_wheel
-from tpumem.instructor import opening
-from tpumem.instructor.course import Course
+from tpucourse.build import setup_cell
+from tpucourse.build.course import Course
 from tpumem.model import TpumemError
 
 
@@ -37,7 +37,7 @@ def _copy_solution(course: Course, lesson: str, folder: Path, published: bool) -
     notebook = nbformat.read(path, as_version=4)
     for cell in notebook.cells:
         if "setup" in cell.metadata.get("tags", []) and not published:
-            cell.source = opening.setup_cell(Course(course.root, {}))
+            cell.source = setup_cell.setup_cell(Course(course.root, {}))
     nbformat.write(notebook, folder / path.name)
     return folder / path.name
 

@@ -11,7 +11,7 @@ import platformdirs
 from filelock import FileLock
 
 from scripts import environments, staging
-from tpumem.instructor.course import Course
+from tpucourse.build.course import Course
 from tpumem.model import TpumemError
 
 IMAGE = Path(__file__).with_name("colab-image.txt")

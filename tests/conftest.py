@@ -71,7 +71,7 @@ def page(browser):
 
 @pytest.fixture(scope="session")
 def bubblewrap():
-    from tpumem.instructor.grading.sandbox import Sandbox, Unavailable
+    from tpucourse.grading.sandbox import Sandbox, Unavailable
 
     try:
         return Sandbox.bubblewrap()

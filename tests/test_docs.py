@@ -46,6 +46,5 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_has_every_name_and_command():
     text = (ROOT / "docs" / "reference.md").read_text()
-    commands = [path.stem for path in Path(cli.__file__).parent.glob("[a-z]*.py")]
     assert [name for name in tpumem.__all__ if f"`{name}" not in text] == []
-    assert [name for name in commands if f"`tpumem {name}" not in text] == []
+    assert [name for name in cli.COMMANDS if f"`tpumem {name}" not in text] == []

@@ -1,4 +1,4 @@
-"""The package's parts depend on each other in one direction."""
+"""Each folder imports only from those before it, and the library never from the course."""
 
 import ast
 import subprocess
@@ -7,39 +7,72 @@ from pathlib import Path
 
 import pytest
 
+import tpucourse
 import tpumem
+from tpucourse.models import recordings
 
-PACKAGE = Path(tpumem.__file__).parent
-ROWS = "model formats analysis views fixes compiler teaching instructor cli".split()  # noqa: SIM905
+UTILS = Path(tpumem.__file__).parent.parent
+LIBRARY = "model hlo formats cost diagnosis views fixes compiler search cli".split()  # noqa: SIM905
+COURSE = "models exercises checking notebook build grading cli".split()  # noqa: SIM905
+ORDER = [f"tpumem.{name}" for name in LIBRARY] + [f"tpucourse.{name}" for name in COURSE]
+EXCEPTIONS = {
+    "tpumem.model": {("formatting.py", "tpumem.views")},  # for a notebook, and only when called
+    "tpumem.views": {("explorers.py", "tpucourse.notebook")},  # forwards, as `teaching` does
+    "tpumem.cli": {("__init__.py", "tpucourse.cli")},  # the table of subcommands
+}
 
 
-def imported_rows(path):
+def imported_names(path):
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("tpumem."):
-            yield node.module.split(".")[1]
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("row", ROWS)
-def test_a_row_imports_only_from_rows_above_it(row):
-    allowed = {"fixes"} if row == "fixes" else set(ROWS[: ROWS.index(row) + 1])
-    found = {
-        (path.name, other)
-        for path in (PACKAGE / row).rglob("*.py")
-        for other in imported_rows(path)
-        if other not in allowed
-    }
-    assert found == ({("profile.py", "views")} if row == "model" else set())
+def imports(folder):
+    """Each file, with each name that it imports from our two packages."""
+    paths = UTILS.joinpath(*folder.split(".")).rglob("*.py")
+    found = ((path.name, name) for path in paths for name in imported_names(path))
+    return [(file, name) for file, name in found if name.startswith(("tpumem", "tpucourse"))]
+
+
+def test_every_folder_has_a_place_in_the_order():
+    folders = {".".join(path.parts[-3:-1]) for path in UTILS.glob("tpu*/*/__init__.py")}
+    assert folders == {*ORDER, "tpumem.teaching"}
+
+
+@pytest.mark.parametrize("folder", ORDER)
+def test_a_folder_imports_only_from_those_before_it(folder):
+    allowed = {*ORDER[: ORDER.index(folder) + 1], "tpumem.__version__"}
+    if folder.startswith("tpucourse"):
+        allowed |= {"tpumem", "tpucourse.PACKAGES"}
+    used = {(file, ".".join(name.split(".")[:2])) for file, name in imports(folder)}
+    assert {pair for pair in used if pair[1] not in allowed} == EXCEPTIONS.get(folder, set())
+
+
+def test_the_fixes_need_nothing_of_ours_but_the_error_types():
+    own = ("tpumem.fixes.", "tpumem.model.errors.")
+    assert [name for _, name in imports("tpumem.fixes") if not name.startswith(own)] == []
+
+
+def test_teaching_only_forwards():
+    for path in (UTILS / "tpumem" / "teaching").glob("*.py"):
+        nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        assert not any(isinstance(node, ast.FunctionDef | ast.ClassDef) for node in nodes), path
 
 
 def test_every_public_name_resolves():
     assert all(callable(getattr(tpumem, name)) for name in tpumem.__all__)
+    assert all(getattr(tpucourse, name) for name in tpucourse.__all__)
 
 
-def test_reading_imports_neither_jax_nor_matplotlib():
+def test_reading_imports_neither_jax_nor_matplotlib_nor_the_course():
     script = (
         "import sys, tpumem\n"
         "tpumem.diagnose(tpumem.load(sys.argv[1]))\n"
-        "print({'jax', 'matplotlib'} & set(sys.modules))"
+        "print({'jax', 'matplotlib', 'tpucourse'} & set(sys.modules))"
     )
-    saved = PACKAGE / "teaching" / "profiles" / "gpt.tpumem"
+    saved = recordings.FOLDER / "gpt.tpumem"
     assert subprocess.check_output([sys.executable, "-c", script, saved], text=True) == "set()\n"

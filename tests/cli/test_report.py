@@ -1,12 +1,13 @@
 import io
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
 import tpumem
-from tests.analysis.programs import compiled
+from tests.diagnosis.programs import compiled
 from tpumem.cli import main
 
 ERROR = (
@@ -100,3 +101,13 @@ def test_it_imports_nothing_heavy(head):
     out = subprocess.run(command, capture_output=True, check=True).stdout.decode(errors="replace")
     assert "There is a spike" in out
     assert not {"jax", "matplotlib", "numpy"} & set(out.splitlines()[-1].split())
+
+
+@pytest.mark.parametrize("parser", ["upb", "python"])
+def test_it_prints_the_same_with_either_protobuf_parser(report, head, parser):
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "tpumem", "report", head],
+        env=os.environ | {"PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": parser, "PYTHONUTF8": "1"},
+        encoding="utf-8",
+    )
+    assert printed == report(head)[1]

@@ -8,8 +8,8 @@ import nbformat
 import pytest
 
 from scripts import environments, staging, twin
-from tpumem.instructor import opening
-from tpumem.instructor.course import Course
+from tpucourse.build import setup_cell
+from tpucourse.build.course import Course
 from tpumem.model import TpumemError
 
 
@@ -56,9 +56,9 @@ def test_another_image_gives_its_versions_of_the_packages_that_matter(tmp_path):
 
 @pytest.mark.parametrize("published", [False, True])
 def test_the_checkout_is_tested_even_when_a_repository_is_named(tmp_path, monkeypatch, published):
-    monkeypatch.setattr(staging, "build_wheel", lambda folder: folder / opening.WHEEL)
+    monkeypatch.setattr(staging, "build_wheel", lambda folder: folder / setup_cell.WHEEL)
     course = Course(tmp_path, {"repository": "a/b"})
-    cell = nbformat.v4.new_code_cell(opening.setup_cell(course), metadata={"tags": ["setup"]})
+    cell = nbformat.v4.new_code_cell(setup_cell.setup_cell(course), metadata={"tags": ["setup"]})
     for folder in ("course", "solutions", "staged"):
         (tmp_path / folder).mkdir()
     (tmp_path / "course" / "01_x.py").touch()
@@ -66,7 +66,7 @@ def test_the_checkout_is_tested_even_when_a_repository_is_named(tmp_path, monkey
 
     (path,) = staging.stage(course, ["1"], tmp_path / "staged", published).notebooks
     assert ("github.com/a/b" in path.read_text()) == published
-    assert (opening.WHEEL in path.read_text()) != published
+    assert (setup_cell.WHEEL in path.read_text()) != published
 
 
 @pytest.mark.slow
@@ -84,7 +84,7 @@ def test_the_setup_cell_mends_the_stock_image_and_replaces_nothing_else(tmp_path
     assert "can crash with the 0.0.21.1 here" in run("-m", "tpumem", "doctor")
 
     wheel.rename(wheel.with_stem(f"{wheel.stem} (1)"))
-    cell = opening.setup_cell(Course(tmp_path, {}))
+    cell = setup_cell.setup_cell(Course(tmp_path, {}))
     assert "Restart the session" in run("-c", f"import jax\n{cell}")
     assert run("-c", cell).startswith("tpumem ")
     assert "A trial compile for a v3-8" in run("-m", "tpumem", "doctor")

@@ -5,9 +5,9 @@ import re
 import pytest
 
 from tests.course.saved import LESSONS, ROOT, printed, read, written
-from tpumem.instructor.building import stale
-from tpumem.instructor.course import Course
-from tpumem.teaching import exercises
+from tpucourse import exercises
+from tpucourse.build.course import Course
+from tpucourse.build.notebooks import stale
 
 pytestmark = pytest.mark.parametrize("lesson", LESSONS)
 

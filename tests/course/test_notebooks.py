@@ -8,7 +8,7 @@ import papermill
 import pytest
 
 from tests.course.saved import LESSONS, ROOT, printed
-from tpumem.teaching import exercises
+from tpucourse import exercises
 
 pytestmark = pytest.mark.pinned
 

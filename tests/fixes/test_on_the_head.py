@@ -10,8 +10,8 @@ import pytest
 import tpumem
 from benchmarks import fixes as benchmark
 from benchmarks.head_versions import OURS, WHOLE, Version
-from tpumem.teaching import head
-from tpumem.teaching.meshes import cpu_mesh
+from tpucourse import head
+from tpucourse.models.meshes import cpu_mesh
 
 pytest.importorskip("libtpu")
 

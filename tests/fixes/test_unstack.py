@@ -1,5 +1,3 @@
-import doctest
-import importlib
 from functools import partial
 
 import jax
@@ -280,10 +278,3 @@ def test_errors_name_the_cause(h, w, options, error, message):
 def test_an_empty_batch_is_refused(h, w):
     with pytest.raises(ValueError, match="the batch is empty"):
         unstack(total, (0, None))(h[:0], w)
-
-
-@pytest.mark.parametrize("name", ["unstack", "tiled", "vocab_parallel"])
-@pytest.mark.slow
-def test_docstring_examples(name):
-    result = doctest.testmod(importlib.import_module(f"tpumem.fixes.{name}"))
-    assert result.attempted and not result.failed

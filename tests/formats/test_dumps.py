@@ -3,8 +3,8 @@ import re
 import pytest
 
 import tpumem
-from tpumem.formats.replica_groups import read_groups, write_groups
-from tpumem.formats.schema import HloProto
+from tpumem.hlo.replica_groups import read_groups, write_groups
+from tpumem.hlo.schema import HloProto
 
 PAIRS = ((0, 4), (1, 5), (2, 6), (3, 7))
 

@@ -12,8 +12,8 @@ import pytest
 
 import tpumem
 from tpumem.formats import limits
-from tpumem.formats.schema import HloProto
 from tpumem.formats.xplane import write_trace
+from tpumem.hlo.schema import HloProto
 
 
 def zipped(content, name="inner"):

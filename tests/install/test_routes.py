@@ -9,8 +9,8 @@ import pytest
 
 from scripts import environments
 from scripts.environments import ROOT
-from tpumem.instructor import opening
-from tpumem.instructor.course import Course
+from tpucourse.build import setup_cell
+from tpucourse.build.course import Course
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +31,7 @@ def from_git(folder):
     """By the setup cell of a course whose repository is a local one."""
     python = environments.create(folder / "env")
     environments.install(python, "pip", "ipykernel", "papermill")
-    cell = opening.setup_cell(Course(ROOT, {"repository": clone(folder).as_uri()}))
+    cell = setup_cell.setup_cell(Course(ROOT, {"repository": clone(folder).as_uri()}))
     subprocess.run([python, "-c", cell], cwd=folder, env=environments.activated(python), check=True)
     return python
 
@@ -63,6 +63,6 @@ def test_a_user_gets_the_lessons_runs_one_and_reads_a_profile(route, tmp_path):
     run("papermill", "lessons/01_first_spike.ipynb", "done.ipynb")
     assert "not attempted" in (home / "done.ipynb").read_text()
 
-    run("python", "-c", "import tpumem.teaching as t, tpumem; tpumem.save(t.recorded('gpt'), 'p')")
+    run("python", "-c", "import tpucourse as t, tpumem; tpumem.save(t.recorded('gpt'), 'p')")
     report = json.loads(run("tpumem", "report", "p.tpumem", "--json"))
     assert report["buffers"][0]["bytes"] == 32 * 2048 * 12608 * 4

@@ -12,7 +12,7 @@ STACKS = {
     "oldest": (f"3.{sys.version_info.minor}", ["jax[tpu]==0.7.2", "protobuf==5.29.*"]),
     "newest": ("3.13", ["jax[tpu]", "protobuf"]),
 }
-LIBRARY = ["analysis", "cli", "compiler", "fixes", "formats", "views"]
+LIBRARY = ["cli", "compiler", "cost", "diagnosis", "fixes", "formats", "search", "views"]
 TOOLS = ["flatbuffers", "hypothesis", "optax", "pytest", "xprof>=2.24,<2.25"]
 
 

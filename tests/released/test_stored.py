@@ -10,9 +10,13 @@ import pytest
 
 import tpumem
 from tests.course.saved import printed
+from tests.grading.classroom import COURSE
+from tpucourse import exercises
+from tpucourse.build.assignments import assignments
+from tpucourse.checking.judging import judge
+from tpucourse.grading.planning import normalized
+from tpucourse.grading.submissions import code_cells
 from tpumem.cli import main
-from tpumem.teaching import exercises
-from tpumem.teaching.judging import judge
 
 DATA = Path(__file__).with_name("data")
 LESSON_6 = "06_unstacking.ipynb"
@@ -112,3 +116,14 @@ def test_every_cell_of_every_lesson_runs_and_earns_the_same_mark(classroom, bubb
     old = marks(classroom)
     tpumem_command("grade in --out grades --every-cell")  # a cell that raises leaves a remark
     assert marks(classroom) == old
+
+
+def test_the_lessons_own_cells_are_not_taken_for_a_students_work(classroom):
+    """Such a cell would be run whole, with its demonstrations, and could reach a time limit."""
+    known = assignments(COURSE)
+    for path in (classroom / "in/s01").iterdir():
+        given = set(map(normalized, known[path.stem].cells))
+        _, *cells = code_cells(path.read_bytes())
+        own = [cell for cell in cells if normalized(cell) not in given]
+        answers = [exercise.answer for exercise in known[path.stem].exercises]
+        assert [cell for cell in own if not any(name in cell for name in answers)] == []

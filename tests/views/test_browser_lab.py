@@ -11,13 +11,13 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.views.browsing import click_spike, clipboard, jupyterlab, run
-from tpumem.teaching import recorded
-from tpumem.views.explorers import chunk_explorer
+from tpucourse import recorded
+from tpucourse.notebook.explorers import chunk_explorer
 
 CELLS = (
     "import tpumem\n"
-    "from tpumem.teaching import recorded\n"
-    "from tpumem.views.explorers import chunk_explorer\n"
+    "from tpucourse import recorded\n"
+    "from tpucourse.notebook.explorers import chunk_explorer\n"
     "v = tpumem.viewer(recorded('gpt'))\n"
     "v",
     "print('selected', v.selected.shape, 'at', v.position)",

@@ -7,10 +7,10 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.views.browsing import click_spike, clipboard, find_spike
+from tpucourse import recorded
 from tpumem import Profile, compare, load, size
-from tpumem.analysis.regions import regions
+from tpumem.diagnosis.lifetimes import regions
 from tpumem.model import Source
-from tpumem.teaching import recorded
 from tpumem.views.page import write_page
 
 ERRORS = Path(__file__).parents[1] / "formats" / "data"

@@ -1,5 +1,5 @@
+from tpucourse import recorded
 from tpumem import Buffer, Op, Profile
-from tpumem.teaching import recorded
 
 
 def test_a_profile_shows_its_summary_picture_and_buffers():

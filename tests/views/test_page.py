@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import pytest
 
+from tpucourse import recorded
+from tpucourse.models.recordings import FOLDER
 from tpumem import TpumemError
-from tpumem.teaching import recorded
-from tpumem.teaching.recordings import FOLDER
 from tpumem.views.page import write_page
 
 

@@ -8,11 +8,11 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 import tpumem
-from tests.analysis.programs import compiled
+from tests.diagnosis.programs import compiled
+from tpucourse import recorded
 from tpumem import Buffer, Op, Profile, Shape
 from tpumem.model import MiB
-from tpumem.teaching import recorded
-from tpumem.views.picture import png
+from tpumem.views.plots import png
 
 
 def texts(ax):
@@ -145,7 +145,7 @@ def test_bad_arguments_are_named(options, message):
 def test_it_shows_once_as_a_last_line_with_or_without_pyplot():
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     cells = [
-        "import tpumem, tpumem.teaching as t; p = t.recorded('gpt'); tpumem.plot(p)",
+        "import tpumem, tpucourse as t; p = t.recorded('gpt'); tpumem.plot(p)",
         "import matplotlib.pyplot as plt; plt.switch_backend('module://matplotlib_inline"
         ".backend_inline'); plt.close(plt.figure()); tpumem.plot(p)",
     ]

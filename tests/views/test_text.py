@@ -1,10 +1,10 @@
 import json
 
 import tpumem
+from tpucourse import recorded
 from tpumem import Buffer, Op, Profile, Shape
 from tpumem.model import Source
-from tpumem.teaching import recorded
-from tpumem.views.text import report, report_data
+from tpumem.views.report import report, report_data
 
 
 def test_the_report_holds_the_diagnosis_and_two_tables():

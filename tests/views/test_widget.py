@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import tpumem
-from tpumem.teaching import recorded
-from tpumem.views.still import WIDGET_VIEW
+from tpucourse import recorded
+from tpumem.views.widget import WIDGET_VIEW
 
 
 @pytest.fixture

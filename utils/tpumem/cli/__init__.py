@@ -1,50 +1,50 @@
 """The `tpumem` command.
 
-Each of `COMMANDS` is a module of this package, with a docstring, `configure(parser)` and
-`run(args)`. They import what they need inside `run`, which keeps start-up quick.
+A subcommand is a class with `configure(parser)` and `run(args)`, whose docstring is its help.
 """
 
 import argparse
+import inspect
 import os
 import sys
 from collections.abc import Sequence
-from functools import partial
-from importlib import import_module
+from typing import Any
 
+from tpucourse import cli as course
 from tpumem import __version__
+from tpumem.cli import commands as library
 from tpumem.model import TpumemError
 
-COMMANDS = (
-    *("report", "shape", "export", "doctor", "lessons"),
-    *("build", "record", "release", "grade", "gradescope"),
-)
+COMMANDS: dict[str, Any] = {
+    "report": library.Report,
+    "shape": library.Shape,
+    "export": library.Export,
+    "doctor": library.Doctor,
+    "lessons": course.Lessons,
+    "build": course.Build,
+    "record": course.Record,
+    "release": course.Release,
+    "grade": course.Grade,
+    "gradescope": course.Gradescope,
+}
 
 
-def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
-    # argparse makes a formatter for every argument, and one with no width imports three codecs.
-    quick = partial(argparse.HelpFormatter, width=80)
+def _parser() -> argparse.ArgumentParser:
     about = "See why a JAX training step runs out of TPU memory."
-    parser = argparse.ArgumentParser(prog="tpumem", description=about, formatter_class=quick)
+    parser = argparse.ArgumentParser(prog="tpumem", description=about)
     parser.add_argument("--version", action="version", version=f"tpumem {__version__}")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name in names:
-        module = import_module(f"{__name__}.{name}")
-        about = module.__doc__ or ""
-        command = commands.add_parser(
-            name, help=about.split("\n")[0], description=about, formatter_class=quick
-        )
-        module.configure(command)
-        command.set_defaults(run=module.run)
-    for each in (parser, *commands.choices.values()):
-        each.formatter_class = argparse.HelpFormatter  # help itself fits the terminal
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, command_class in COMMANDS.items():
+        command, about = command_class(), inspect.getdoc(command_class) or ""
+        subparser = subparsers.add_parser(name, help=about.split("\n")[0], description=about)
+        command.configure(subparser)
+        subparser.set_defaults(run=command.run)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one subcommand. Bad input gets one line on standard error and exit status 2."""
-    argv = sys.argv[1:] if argv is None else argv
-    chosen = argv[:1] if argv and argv[0] in COMMANDS else COMMANDS  # import no other
-    args = _parser(chosen).parse_args(argv)
+    args = _parser().parse_args(argv)
     if hasattr(sys.stdout, "reconfigure"):  # a Windows pipe cannot encode every name
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,1 +1,1 @@
-"""The only part of tpumem that knows about libtpu and about versions of JAX."""
+"""Compile a function for a TPU, or run it on the attached devices."""

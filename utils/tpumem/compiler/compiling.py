@@ -1,32 +1,32 @@
-"""Run the TPU compiler on a lowered program, and collect what it dumps."""
+"""Run the TPU compiler on a lowered program, collect what it dumps, and keep that on disk."""
 
+import hashlib
 import json
 import os
 import re
 import subprocess
 import sys
 import tempfile
-import threading
 import time
+import zipfile
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
-from jax._src import compiler as jax_compiler
-from jax._src.cloud_tpu_init import get_tpu_library_path
-from jax._src.interpreters import mlir
-
-from tpumem.compiler import runtime
+from tpumem.compiler import jax_internals, runtime
 from tpumem.compiler.lowering import Lowered
 from tpumem.compiler.meshes import topology_options
-from tpumem.formats.hlo_ops import read_cycles
-from tpumem.formats.hlo_proto import parse_hlo_proto
+from tpumem.formats.files import atomic_write
+from tpumem.hlo.program import read_cycles
+from tpumem.hlo.proto import parse_hlo_proto
 from tpumem.model import CompilerError
 
-_HBM_IS_FULL = re.compile(r"memory (in memory space|on) hbm|would exceed memory.*space=hbm", re.I)
-_intercepting = threading.Lock()
+HBM_IS_FULL = re.compile(r"memory (in memory space|on) hbm|would exceed memory.*space=hbm", re.I)
+
+_CACHE_FORMAT = 1
+_FLAGS = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "TPU_LIBRARY_PATH")
 
 
 @dataclass(frozen=True)
@@ -36,34 +36,17 @@ class Compiled:
     out_of_memory: bool
 
 
-class _HandedOver(Exception):
-    pass
-
-
 def _write_job(lowered: Lowered, folder: Path) -> None:
-    """Let JAX prepare the compile as it always does, and take what it would give to libtpu."""
-    original, thread = jax_compiler.compile_or_get_cached, threading.get_ident()
-
-    def intercept(backend: Any, module: Any, devices: Any, options: Any, *a: Any, **k: Any) -> Any:
-        if threading.get_ident() != thread:
-            return original(backend, module, devices, options, *a, **k)
-        job = {
-            "libtpu": get_tpu_library_path(),
-            "topology": topology_options(lowered.device),
-            "devices": [device.id for device in devices.flat],
-        }
-        (folder / "job.json").write_text(json.dumps(job))
-        (folder / "module").write_bytes(mlir.module_to_bytecode(module))
-        (folder / "options").write_bytes(options.SerializeAsString())
-        raise _HandedOver
-
     dump = {"xla_dump_to": str(folder / "dump"), "xla_dump_hlo_as_proto": True}
-    with _intercepting, mock.patch.object(jax_compiler, "compile_or_get_cached", intercept):
-        try:
-            lowered.program.compile(compiler_options=dump)
-        except _HandedOver:
-            return
-    raise CompilerError(f"tpumem does not know jax {runtime.installed('jax')}; update tpumem")
+    bytecode, options, devices = jax_internals.compile_request(lowered.program, dump)
+    job = {
+        "libtpu": jax_internals.Global.LIBTPU_PATH.get()(),
+        "topology": topology_options(lowered.device),
+        "devices": devices,
+    }
+    (folder / "job.json").write_text(json.dumps(job))
+    (folder / "module").write_bytes(bytecode)
+    (folder / "options").write_bytes(options)
 
 
 def _dumped(folder: Path, stage: str) -> Path | None:
@@ -73,8 +56,8 @@ def _dumped(folder: Path, stage: str) -> Path | None:
 def _run_worker(
     folder: Path, cycles: bool, timeout: float | None, tick: Callable[[float], None]
 ) -> None:
-    # -P keeps this package's own folder off the worker's import path.
-    command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), str(folder)]
+    # -P keeps the working folder off the worker's import path.
+    command = [sys.executable, "-P", "-m", "tpumem.compiler.worker", str(folder)]
     environment = runtime.COMPILE_ONLY | os.environ | {"JAX_PLATFORMS": "cpu"}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
     started = time.monotonic()
@@ -111,9 +94,42 @@ def compile_for_tpu(
         _run_worker(folder, cycles, timeout, tick)
         error = (folder / "error").read_text() if (folder / "error").exists() else ""
         assigned = _dumped(folder, "after_optimizations")
-        if assigned is None or (error and not _HBM_IS_FULL.search(error)):
+        if assigned is None or (error and not HBM_IS_FULL.search(error)):
             raise CompilerError(f"the TPU compiler rejected the program: {error or 'no output'}")
         estimates: dict[str, int] | None = {} if cycles or error else None
         if cycles and (generated := _dumped(folder, "after_codegen")):
             estimates = read_cycles(parse_hlo_proto(generated.read_bytes()).module)
         return Compiled(assigned.read_bytes(), estimates, bool(error))
+
+
+def cache_path(lowered: Lowered) -> Path:
+    """Where the compile of this program, for this device, by this compiler, belongs."""
+    parts = [
+        _CACHE_FORMAT,
+        lowered.fingerprint(),
+        lowered.device.name,
+        sorted(jax_internals.OfLowered.COMPILER_OPTIONS.get(lowered.program)),
+        [runtime.installed(package) for package in ("jax", "jaxlib", "libtpu")],
+        [os.environ.get(name) for name in _FLAGS],
+    ]
+    return runtime.cache_folder() / f"{hashlib.sha256(repr(parts).encode()).hexdigest()}.zip"
+
+
+def read_cache(path: Path) -> Compiled | None:
+    try:
+        with zipfile.ZipFile(path) as archive:  # its checksums catch damage
+            return Compiled(archive.read("hlo.pb"), **json.loads(archive.read("facts.json")))
+    except (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
+        return None
+
+
+def write_cache(path: Path, compiled: Compiled) -> None:
+    """An entry that cannot be written, or read later, is simply compiled again."""
+    facts = {"cycles": compiled.cycles, "out_of_memory": compiled.out_of_memory}
+    with (
+        suppress(OSError),
+        atomic_write(path) as draft,
+        zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive,
+    ):
+        archive.writestr("hlo.pb", compiled.hlo_proto)
+        archive.writestr("facts.json", json.dumps(facts))

@@ -12,10 +12,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from tpumem.compiler import jax_internals
 from tpumem.compiler.meshes import identify, tpu_devices
 from tpumem.model import Device, TpumemError, find_device
 
-_ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray)
+ARRAY_TYPES = (jax.Array, jax.ShapeDtypeStruct, np.ndarray)
 _ALIAS = re.compile(r"#loc\d*")
 _DEFINITION = re.compile(r"^(#loc\d*) = (.*)\n?", re.MULTILINE)
 _CALL_SITE = re.compile(r"loc\(callsite\((#loc\d*) at (#loc\d*)\)\)")
@@ -44,16 +45,12 @@ class Lowered:
             return _ALIAS.sub(lambda found: spelled(found[0]), locations[alias])
 
         body = _ALIAS.sub(lambda found: spelled(found[0]), _DEFINITION.sub("", text))
-        order = [device.id for device in _devices(self.program)]
+        order = [device.id for device in jax_internals.devices(self.program)]
         return hashlib.sha256(f"{body}{order}".encode()).hexdigest()
 
 
-def _devices(program: Any) -> list[Any]:
-    return list(program._lowering._device_list or ())
-
-
-def _mesh_of(leaf: Any) -> Any:
-    sharding = getattr(leaf, "sharding", None) if isinstance(leaf, _ARRAYS) else None
+def mesh_of(leaf: Any) -> Any:
+    sharding = getattr(leaf, "sharding", None) if isinstance(leaf, ARRAY_TYPES) else None
     is_placed = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
     return sharding.mesh if is_placed else None  # type: ignore[union-attr]
 
@@ -72,7 +69,7 @@ def _moved(mesh: Mesh, device: Device) -> Mesh:
 
 def _lower(jitted: Any, arguments: Any, place: Callable[[Any], Any], mesh: Mesh | None) -> Any:
     def abstract(leaf: Any) -> Any:
-        if not isinstance(leaf, _ARRAYS):
+        if not isinstance(leaf, ARRAY_TYPES):
             return leaf  # it may be a static argument
         dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
         weak_type = getattr(leaf, "weak_type", False)
@@ -96,7 +93,7 @@ def _lower_sharded(jitted: Any, arguments: Any, mesh: Mesh, device: Device | Non
         move = True
 
     def place(leaf: Any) -> Any:
-        if _mesh_of(leaf) is None:
+        if mesh_of(leaf) is None:
             return None
         if move:
             return NamedSharding(_moved(leaf.sharding.mesh, device), leaf.sharding.spec)
@@ -112,12 +109,12 @@ def _has_layout(leaf: Any) -> bool:
 
 def _lower_unsharded(jitted: Any, arguments: Any, device: Device | None) -> Lowered:
     program = _lower(jitted, arguments, lambda leaf: None, None)
-    first = next(iter(_devices(program)), None)
+    first = next(iter(jax_internals.devices(program)), None)
     if first is not None and first.platform == "tpu":  # the jit's own shardings, or a real TPU
         own = identify(first)
         if device in (None, own):
             return Lowered(program, own, _jit_mesh(program))
-        if len(_devices(program)) > 1:
+        if len(jax_internals.devices(program)) > 1:
             raise TpumemError(f"device={device.name!r}, but the function is sharded for {own.name}")
     if device is None:
         raise TpumemError(
@@ -125,7 +122,7 @@ def _lower_unsharded(jitted: Any, arguments: Any, device: Device | None) -> Lowe
             "or shard the arguments over a tpumem.mesh"
         )
     single = _on_one_device(tpu_devices(device)[0])
-    if not any(isinstance(leaf, _ARRAYS) for leaf in jax.tree.leaves(arguments)):
+    if not any(isinstance(leaf, ARRAY_TYPES) for leaf in jax.tree.leaves(arguments)):
         args, kwargs = arguments
         jitted = jax.jit(lambda fn=jitted: fn(*args, **kwargs), out_shardings=single)
         arguments = (), {}
@@ -133,8 +130,7 @@ def _lower_unsharded(jitted: Any, arguments: Any, device: Device | None) -> Lowe
 
 
 def _jit_mesh(program: Any) -> tuple[tuple[str, int], ...]:
-    given = program._lowering.compile_args
-    for sharding in (*given["in_shardings"], *given["out_shardings"]):
+    for sharding in jax_internals.shardings(program):
         if isinstance(sharding, NamedSharding):
             return tuple(sharding.mesh.shape.items())
     return ()
@@ -149,6 +145,6 @@ def lower(
     jitted = fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)
     machine = None if device is None else find_device(device)
     for leaf in jax.tree.leaves((args, kwargs)):
-        if (mesh := _mesh_of(leaf)) is not None:
+        if (mesh := mesh_of(leaf)) is not None:
             return _lower_sharded(jitted, (args, kwargs), mesh, machine)
     return _lower_unsharded(jitted, (args, kwargs), machine)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tpumem.compiler import runtime
 from tpumem.compiler.progress import QUIET_SECONDS, Progress
-from tpumem.formats.hlo_proto import read_hlo_proto
+from tpumem.hlo.proto import read_hlo_proto
 from tpumem.model import Profile
 
 if TYPE_CHECKING:
@@ -60,11 +60,10 @@ def profile_lowered(
     timeout: float | None = None,
 ) -> Profile:
     """The half of `profile` that follows tracing. Several threads may be in it at once."""
-    from tpumem.compiler import cache as disk
-    from tpumem.compiler.compiling import compile_for_tpu
+    from tpumem.compiler import compiling
 
-    path = disk.entry(lowered)
-    compiled = disk.read(path) if cache else None
+    path = compiling.cache_path(lowered)
+    compiled = compiling.read_cache(path) if cache else None
     if compiled is None or (cycles and compiled.cycles is None):
         with Progress(progress) as line:
 
@@ -72,9 +71,9 @@ def profile_lowered(
                 if seconds > QUIET_SECONDS:
                     line.show(f"Compiling for a {lowered.device.name}: {seconds:.0f} s")
 
-            compiled = compile_for_tpu(lowered, cycles, timeout, tick)
+            compiled = compiling.compile_for_tpu(lowered, cycles, timeout, tick)
         if cache:
-            disk.write(path, compiled)
+            compiling.write_cache(path, compiled)
     return read_hlo_proto(
         compiled.hlo_proto,
         compiled.cycles if cycles else None,

@@ -1,7 +1,10 @@
 """One line of progress that appears only when the wait is long, and then goes away."""
 
 import sys
-from typing import Any, Self
+from typing import Self
+from uuid import uuid4
+
+from tpumem.views.notebook import Output
 
 QUIET_SECONDS = 3
 
@@ -17,7 +20,7 @@ class Progress:
     def __init__(self, enabled: bool = True) -> None:
         self._enabled = enabled
         self._text = ""
-        self._handle: Any = None
+        self._display_id, self._is_shown = uuid4().hex, False
 
     def __enter__(self) -> Self:
         return self
@@ -30,15 +33,11 @@ class Progress:
         if not self._enabled or text == self._text:
             return
         if _in_notebook():
-            from IPython.display import DisplayHandle
-
             # With no text/plain, a saved notebook prints the same however long a compile took.
-            bundle = {"text/markdown": text} if text else {}
-            if self._handle is None:
-                self._handle = DisplayHandle()
-                self._handle.display(bundle, raw=True, metadata={"tpumem": "progress"})
-            else:
-                self._handle.update(bundle, raw=True, metadata={"tpumem": "progress"})
+            data = {"text/markdown": text} if text else {}
+            line = Output("", data=data, metadata={"tpumem": "progress"})
+            line.show(self._display_id, update=self._is_shown)
+            self._is_shown = True
         elif sys.stderr.isatty():
             print(f"\r{text:<{len(self._text)}}\r", end="", file=sys.stderr, flush=True)
         elif not self._text:

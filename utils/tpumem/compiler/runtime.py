@@ -10,8 +10,8 @@ import platformdirs
 
 from tpumem.model import CompilerError
 
-COURSE_JAX = "0.10.2"
-COURSE_LIBTPU = "0.0.42.1"
+PINNED_JAX = "0.10.2"
+PINNED_LIBTPU = "0.0.42.1"
 _OLDEST_JAX = (0, 7, 2)
 _GOOGLE = "0x1ae0"
 # PCI ids of TPU chips. A Google Cloud machine has other devices from the same vendor.
@@ -76,7 +76,7 @@ def problem() -> str | None:
     jax, libtpu = installed("jax"), installed("libtpu")
     if jax is None or _numbers(jax) < _OLDEST_JAX:
         found = f"jax {jax} is too old" if jax else "jax is not installed"
-        return f'{found}. Run: pip install "jax[tpu]=={COURSE_JAX}"'
+        return f'{found}. Run: pip install "jax[tpu]=={PINNED_JAX}"'
     mend = f'Run: pip install "jax[tpu]=={jax}" and restart Python.'
     if libtpu is None:
         return None if os.environ.get("TPU_LIBRARY_PATH") else f"libtpu is not installed. {mend}"

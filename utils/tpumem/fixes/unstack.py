@@ -1,18 +1,27 @@
-"""Run a function of a batch a few examples at a time."""
+"""Run a function of a batch a few examples at a time.
+
+The gradient is taken inside the loop wherever that is exact. A scalar's derivative in any direction
+is its gradient dotted with that direction. So a JVP rule that computes the gradient chunk by chunk
+serves forward mode, transposes into one multiplication for reverse mode, and can be differentiated
+again.
+"""
 
 import functools
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from tpumem.fixes.arguments import Arguments
-from tpumem.fixes.derivative import run
-from tpumem.fixes.outputs import REDUCTIONS
-from tpumem.fixes.program import trace
-from tpumem.fixes.sharded_types import explicit_shards
-from tpumem.fixes.slicing import Slicing
+from tpumem.fixes.chunks import REDUCTIONS, Arguments, Program, Slicing, trace, widened
+from tpumem.fixes.sharding import communicates_over, explicit_shards, varying, zeros
+
+Arrays = list[jax.Array]
+Some = dict[int, jax.Array]  # some entries of a list, by position
 
 
 def unstack(
@@ -78,7 +87,7 @@ def unstack(
         program, shared, batched = trace(fn, arguments, slicing, reduce, out_axes)
         differentiable = _main_leaves(program.out_tree) if has_aux else len(program.outputs)
         with jax.named_scope("unstack"):
-            totals = run(program, differentiable, shared, batched)
+            totals = _run_loop(program, differentiable, shared, batched)
             return program.out_tree.unflatten(
                 out.finish(x, slicing) for out, x in zip(program.outputs, totals, strict=True)
             )
@@ -99,3 +108,170 @@ def _main_leaves(out_tree: Any) -> int:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"unstack: has_aux=True needs fn to return (output, aux), not {out_tree}")
     return len(jax.tree.leaves(result[0]))
+
+
+def _loop_values(program: Program, shared: Arrays, batched: Arrays) -> Arrays:
+    """The outputs, summed but not yet averaged. Differentiating this recomputes each chunk."""
+    slicing, axes = program.slicing, program.in_axes
+    dtypes = [x.dtype for x in shared]
+    # The backward loop adds up a shared input's gradient in the type that the input has here.
+    wide = [x if x.dtype == widened(x.dtype) else x.astype(widened(x.dtype)) for x in shared]
+
+    def visit(state: None, size: int, parts: Arrays) -> tuple[None, Arrays]:
+        def chunk(wide: Arrays, parts: Arrays) -> Arrays:
+            narrow = [x if x.dtype == t else x.astype(t) for x, t in zip(wide, dtypes, strict=True)]
+            return program.bodies[size](narrow, list(map(slicing.merge, parts, axes)))
+
+        # Inside a loop, the compiler cannot merge the recomputation back into the forward pass.
+        return state, jax.checkpoint(chunk, prevent_cse=size == slicing.tail)(wide, parts)
+
+    split = list(map(slicing.split, batched, axes))
+    tail = [
+        slicing.split(slicing.take(x, axis, slicing.tail_start, slicing.tail), axis)
+        for x, axis in zip(split, axes, strict=True)
+        if slicing.tail
+    ]
+    return _loop(program, visit, None, list(map(slicing.stack, split, axes)), tail)[1]
+
+
+def _loop_values_and_gradients(
+    program: Program, shared: Arrays, batched: Arrays, loss: int, wrt: Sequence[Sequence[bool]]
+) -> tuple[Arrays, Some, Some]:
+    """`_loop_values`, and the gradients of scalar output `loss` for the inputs marked in `wrt`."""
+    slicing, axes = program.slicing, program.in_axes
+    split = list(map(slicing.split, batched, axes))
+    params = {i: x for i, x in enumerate(shared) if wrt[0][i]}
+
+    def visit(state: tuple[Some, Some], size: int, start: Any) -> tuple[tuple[Some, Some], Arrays]:
+        def chunk(params: Some, inputs: Some) -> tuple[jax.Array, Arrays]:
+            outs = program.bodies[size](_updated(shared, params), _updated(slices, inputs))
+            return outs[loss].reshape(()) * program.outputs[loss].weight(size, slicing), outs
+
+        sums, buffers = state
+        sources = zip(_updated(split, buffers), axes, strict=True)
+        slices = [slicing.take(x, axis, start, size) for x, axis in sources]
+        inputs = {i: slices[i] for i in buffers}
+        (d_params, d_inputs), outs = jax.grad(chunk, (0, 1), has_aux=True)(params, inputs)
+        sums = {i: x + d_params[i].astype(x.dtype) for i, x in sums.items()}
+        buffers = {i: slicing.put(x, axes[i], start, d_inputs[i]) for i, x in buffers.items()}
+        return (sums, buffers), outs
+
+    sums = {i: zeros(jax.typeof(x), widened(x.dtype)) for i, x in params.items()}
+    # Each batched input is carried, and a chunk of it overwritten by that chunk's gradient. Were
+    # it only read, XLA would hoist a bfloat16 copy of the whole input out of the loop.
+    buffers = {i: x for i, x in enumerate(split) if wrt[1][i]}
+    starts = jnp.arange(slicing.steps) * slicing.chunk
+    (sums, buffers), outs = _loop(program, visit, (sums, buffers), starts, slicing.tail_start)
+    return outs, sums, {i: slicing.merge(x, axes[i]) for i, x in buffers.items()}
+
+
+def _loop(
+    program: Program, visit: Callable[..., tuple[Any, Arrays]], state: Any, xs: Any, tail: Any
+) -> tuple[Any, Arrays]:
+    """Call `visit(state, size, x)` for each of `xs` and for `tail`, and combine its outputs."""
+    slicing, outputs = program.slicing, program.outputs
+    joined = {i: out.axis for i, out in enumerate(outputs) if out.axis is not None}
+
+    def step(carry: tuple[Any, Some], x: Any, size: int = slicing.chunk) -> tuple[Any, Some]:
+        state, outs = visit(carry[0], size, x)
+        totals = {
+            i: total + outs[i].astype(total.dtype) * outputs[i].weight(size, slicing)
+            for i, total in carry[1].items()
+        }
+        return (state, totals), {i: slicing.split(outs[i], axis) for i, axis in joined.items()}
+
+    totals = {i: zeros(o.aval, widened(o.dtype)) for i, o in enumerate(outputs) if i not in joined}
+    carry, stacked = jax.lax.scan(step, (state, totals), xs)
+    last: Some = {}
+    if slicing.tail:
+        carry, last = step(carry, tail, slicing.tail)
+    state, totals = carry
+    results = totals | {i: slicing.join(stacked[i], last.get(i), a) for i, a in joined.items()}
+    return state, [results[i] for i in range(len(outputs))]
+
+
+def _updated(items: Arrays, some: Some) -> Arrays:
+    return [some.get(i, x) for i, x in enumerate(items)]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _run_loop(program: Program, differentiable: int, shared: Arrays, batched: Arrays) -> Arrays:
+    """`_loop_values`, of which only the first `differentiable` outputs have a derivative."""
+    return _loop_values(program, shared, batched)
+
+
+@partial(_run_loop.defjvp, symbolic_zeros=True)
+def _run_loop_jvp(program: Program, differentiable: int, primals: Any, tangents: Any) -> Any:
+    wrt = [[_moves(t) for t in group] for group in tangents]
+    reached = [body.reached(*wrt) for body in program.bodies.values()]
+    live = [
+        i
+        for i, output in enumerate(program.outputs[:differentiable])
+        if any(each[i] for each in reached) and jnp.issubdtype(output.aval.dtype, jnp.inexact)
+    ]
+    if not live:
+        outs, moved = _loop_values(program, *primals), {}
+    elif _is_one_loss(program, live) and _devices_agree(program, live[0], primals, wrt):
+        outs, moved = _in_the_loop(program, live[0], primals, tangents, wrt)
+    else:
+        outs, moved = _by_recomputing(program, live, primals, tangents)
+    still = partial(zero_from_primal, symbolic_zeros=True)
+    return outs, [moved[i] if i in moved else still(x) for i, x in enumerate(outs)]
+
+
+def _moves(tangent: Any) -> bool:
+    return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
+
+
+def _is_one_loss(program: Program, live: Sequence[int]) -> bool:
+    output = program.outputs[live[0]]
+    scalar = output.reduce != "concat" and output.aval.size == 1
+    return len(live) == 1 and scalar and jnp.issubdtype(output.dtype, jnp.floating)
+
+
+def _devices_agree(program: Program, loss: int, primals: Any, wrt: Any) -> bool:
+    """Whether each device's gradient scales with its own copy of the loss alone.
+
+    Under `shard_map` a scalar may be a different number on each device, and the caller may weigh
+    each differently. If the gradient mixes devices, it cannot be taken before those weights exist.
+    """
+    inputs, marks = [*primals[0], *primals[1]], [*wrt[0], *wrt[1]]
+    differs = varying(program.outputs[loss].aval)
+    used = frozenset().union(*(communicates_over(b.jaxpr) for b in program.bodies.values()))
+    if mixed := used - (varying(*inputs) - differs):
+        why = (
+            f"fn communicates over {sorted(map(str, mixed))}, and its result is not known to be "
+            "the same along that axis. Use check_vma=True, and psum the result inside fn"
+        )
+    elif any(marked and differs - varying(x) for x, marked in zip(inputs, marks, strict=True)):
+        why = "fn reads replicated parameters that it does not get as arguments. Pass them in"
+    else:
+        return True
+    warnings.warn(f"unstack recomputes each chunk in the backward pass: {why}.", stacklevel=1)
+    return False
+
+
+def _in_the_loop(program: Program, loss: int, primals: Any, tangents: Any, wrt: Any) -> Any:
+    outs, *gradients = _loop_values_and_gradients(program, primals[0], primals[1], loss, wrt)
+    terms = []
+    for group, directions in zip(gradients, tangents, strict=True):
+        for i, gradient in group.items():
+            wide = widened(gradient.dtype)
+            term = jnp.sum(gradient.astype(wide) * directions[i].astype(wide)).real
+            if spread := varying(term) - varying(outs[loss]):
+                term = jax.lax.psum(term, tuple(sorted(spread, key=str)))
+            terms.append(term.astype(outs[loss].dtype))
+    return outs, {loss: sum(terms[1:], terms[0]).reshape(outs[loss].shape)}
+
+
+def _by_recomputing(program: Program, live: Sequence[int], primals: Any, tangents: Any) -> Any:
+    tree: Any
+    inputs, tree = jax.tree.flatten(primals)
+    moving = {i: t for i, t in enumerate(tree.flatten_up_to(tangents)) if _moves(t)}
+
+    def values(some: Some) -> tuple[Some, Arrays]:
+        outs = _loop_values(program, *tree.unflatten(some.get(i, x) for i, x in enumerate(inputs)))
+        return {i: outs[i] for i in live}, outs
+
+    _, moved, outs = jax.jvp(values, ({i: inputs[i] for i in moving},), (moving,), has_aux=True)
+    return outs, moved

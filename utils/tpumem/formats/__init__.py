@@ -1,1 +1,1 @@
-"""Files and pasted text to a Profile, and a Profile to a file or a TensorBoard folder."""
+"""Files, folders and pasted errors in; saved profiles and TensorBoard folders out."""

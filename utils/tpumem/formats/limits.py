@@ -9,4 +9,3 @@ MESSAGE_BYTES = 64 * MiB  # of a log that is searched for an out-of-memory messa
 UNPACKED_BYTES = 16 * GiB  # of all that one source holds in archives
 ARCHIVE_DEPTH = 4  # archives within archives
 FILES = 200_000  # in a folder or an archive
-TUPLE_DEPTH = 32  # tuple shapes within tuple shapes

@@ -1,19 +1,229 @@
-"""`tpumem.load`: whatever a user brings, to a Profile."""
+"""`tpumem.load` and `tpumem.modules`: find the programs in whatever a user brings, and read one.
+
+A `Catalog` lists the modules of a set of files run by run.
+"""
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from tpumem.formats import devices, limits
-from tpumem.formats.catalog import Catalog, Entry, Module
-from tpumem.formats.files import File, Search, naming, read_up_to
-from tpumem.formats.kinds import Kind
-from tpumem.model import Device, FormatError, Profile, TpumemError, find_device, size
+from tpumem.formats.files import File, FileKind, Search, naming, read_up_to
+from tpumem.formats.oom import read_message
+from tpumem.formats.saved import read_saved
+from tpumem.formats.viewer_json import read_viewer_json
+from tpumem.formats.xplane import read_trace
+from tpumem.hlo.assignment_text import read_text_dump
+from tpumem.hlo.program import read_cycles
+from tpumem.hlo.proto import NoAssignmentError, parse_hlo_proto, read_hlo_proto
+from tpumem.model import Device, FormatError, Profile, TpumemError, counted, find_device, size
+
+_PROFILES = (
+    FileKind.XPLANE,
+    FileKind.HLO_PROTO,
+    FileKind.ASSIGNMENT,
+    FileKind.VIEWER_JSON,
+    FileKind.SAVED,
+)
+_STAMP = re.compile(r"(\d{4})[-_](\d\d)[-_](\d\d)[-_ T](\d\d)[-_:](\d\d)[-_:](\d\d)")
+_NO_PROGRAM = (
+    "the trace has no compiled program in it, so it says nothing about buffers. Capture one with "
+    "a recent JAX, running a jitted function inside `with jax.profiler.trace(folder):`, or use "
+    "tpumem.profile, which needs no device"
+)
 
 Loadable = str | os.PathLike[str] | bytes | BaseException
+
+
+def _dump_stem(file: File) -> str | None:
+    """`module_0016.jit_step.cl_933746096`, with which all files of one compile start."""
+    found = re.match(
+        r"(.+?)\.(?:sm_[\w.]+|gfx\w+|\w*)(?<![a-z])after_optimizations[.-]", file.basename
+    )
+    return found[1] if found else None
+
+
+class _Dump:
+    """The compile that `file` is from, among the files of its folder."""
+
+    def __init__(self, file: File, folder: Mapping[str, File]) -> None:
+        self._file, self._folder, self._stem = file, folder, _dump_stem(file)
+
+    def _part(self, suffix: str) -> File | None:
+        return self._folder.get(f"{self._stem}.{suffix}")
+
+    def _known(self, origin: str) -> dict[str, Any]:
+        device = None
+        if target := self._part("target_arguments.txt"):
+            device = devices.dump_target(target.text())
+        elif backend := re.search("([cg])pu_after_optimizations", self._file.basename):
+            device = devices.CPU if backend[1] == "c" else devices.GPU
+        failed = any(self._part(f"oom_intermediate_module.{end}") for end in ("txt", "hlo.pb"))
+        return {"device": device, "out_of_memory": failed, "origin": origin}
+
+    def _cycles(self) -> dict[str, int] | None:
+        """They are in a later file. Memory does not depend on it, so it may be cut short."""
+        if generated := self._part("after_codegen.hlo.pb"):
+            with suppress(FormatError):
+                return read_cycles(parse_hlo_proto(generated.read(limits.PROGRAM_BYTES)).module)
+        return None
+
+    def read_proto(self) -> Profile:
+        data = self._file.read(limits.PROGRAM_BYTES)
+        known = self._known("XLA dump" if self._stem else "HloProto")
+        return read_hlo_proto(data, self._cycles(), **known)
+
+    def read_text(self) -> Profile:
+
+        start = self._file.basename.removesuffix("-buffer-assignment.txt")
+        module, ranges = (self._folder.get(start + end) for end in (".txt", "-live-range.txt"))
+        named = re.match(r"(?:\d+\.)?module_\d+\.([^.]+)", start)
+        profile = read_text_dump(
+            self._file.text() + (ranges.text() if ranges else ""),
+            module.text() if module else None,
+            named[1] if named else "unknown",
+        )
+        return replace(profile, **self._known("XLA dump as text"))
+
+
+@dataclass(frozen=True)
+class Module:
+    """One compiled program in a source. Pass its `name` or its `label` to `tpumem.load`."""
+
+    name: str
+    peak_bytes: int | None
+    label: str  # tells two compiles of one function apart: `jit_step(12)`
+    run: str  # the folder that it is in
+    host: str
+    file: str
+
+
+@dataclass(frozen=True)
+class Entry:
+    module: Module
+    kind: FileKind
+    profile: Profile
+
+    @classmethod
+    def of(cls, profile: Profile, file: File, label: str, host: str = "") -> "Entry":
+        module = Module(profile.module, profile.peak_bytes, label, file.folder, host, file.name)
+        return cls(module, file.kind, profile)
+
+
+def _age(files: list[File]) -> tuple[float, str]:
+    """Copying resets a file's date, so the time in a run's name counts for more."""
+    if stamps := _STAMP.findall(files[0].folder):
+        return time.mktime((*map(int, stamps[-1]), 0, 0, -1)), files[0].folder  # type: ignore[arg-type]
+    return max(file.modified for file in files), files[0].folder
+
+
+def _read(file: File, dump: _Dump) -> Profile | None:
+    """`None` for text that holds no out-of-memory message."""
+    if file.kind is FileKind.HLO_PROTO:
+        return dump.read_proto()
+    if file.kind is FileKind.ASSIGNMENT:
+        return dump.read_text()
+    if file.kind is FileKind.SAVED:
+        return read_saved(file)
+    if file.kind is FileKind.VIEWER_JSON:
+        return read_viewer_json(file.text())
+    return read_message(file.text(limits.MESSAGE_BYTES))
+
+
+class Catalog:
+    """`beside` are files that may explain those of the search, and are not listed themselves."""
+
+    def __init__(self, search: Search, beside: Mapping[str, File]) -> None:
+        self._search = search
+        self._folders: dict[str, dict[str, File]] = defaultdict(lambda: dict(beside))
+        for file in search.files:
+            self._folders[file.folder][file.basename] = file
+        self._read_program = cache(read_hlo_proto)  # each host's trace repeats the programs
+        self._unassigned: list[FormatError] = []
+
+    def _grouped(self, *kinds: FileKind) -> list[list[File]]:
+        runs = defaultdict(list)
+        for file in self._search.files:
+            if file.kind in kinds:
+                runs[file.folder].append(file)
+        return sorted(runs.values(), key=_age, reverse=True)
+
+    def count_runs(self) -> int:
+        return len(self._grouped(*_PROFILES))
+
+    def runs(self) -> Iterator[list[Entry]]:
+        """Newest first, each read only when it is reached. Logs count where there is no profile."""
+        for kinds in (_PROFILES, (FileKind.TEXT,)):
+            found = False
+            for files in self._grouped(*kinds):
+                if entries := self._run(files):
+                    found = True
+                    yield sorted(entries, key=lambda entry: -(entry.module.peak_bytes or 0))
+            if found:
+                return
+
+    def _run(self, files: list[File]) -> list[Entry]:
+        entries: list[Entry] = []
+        listed: set[str] = set()
+        for file in sorted(
+            files, key=lambda f: _PROFILES.index(f.kind) if f.kind in _PROFILES else 0
+        ):
+            # XProf copies a trace's programs out beside it, and a dump may be in both forms.
+            label = _dump_stem(file) or file.basename.removesuffix(".hlo_proto.pb")
+            if label not in listed:
+                with self._search.trying(file.name):
+                    added = (
+                        self._traced(file)
+                        if file.kind is FileKind.XPLANE
+                        else self._single(file, label)
+                    )
+                    entries += added
+                    listed.update(entry.module.label for entry in added)
+        return entries
+
+    def _traced(self, file: File) -> list[Entry]:
+        with file.open() as stream:
+            trace = read_trace(stream)
+        host, entries = trace.host or file.basename.removesuffix(".xplane.pb"), []
+        for label, program in trace.programs.items():
+            with self._search.trying(file.name), suppress(NoAssignmentError):
+                profile = replace(self._read_program(program), **trace.known)
+                entries.append(Entry.of(profile, file, label, host))
+        if not entries:
+            raise FormatError(_NO_PROGRAM)
+        return entries
+
+    def _single(self, file: File, label: str) -> list[Entry]:
+        try:
+            profile = _read(file, _Dump(file, self._folders[file.folder]))
+        except NoAssignmentError as error:  # usual in a dump, so not worth a note
+            self._unassigned.append(FormatError(f"{file.name}: {error}"))
+            return []
+        return [Entry.of(profile, file, label)] if profile else []
+
+    def why_empty(self) -> FormatError:
+        search = self._search
+        if problems := [*search.problems, *self._unassigned]:
+            return problems[0]
+        alone = len(search.files) == 1 and search.files[0].name == search.name
+        for file in search.files:
+            if file.kind is FileKind.TEXT and alone:
+                return FormatError(f"{file.name}: is text with no out-of-memory message in it")
+            if alone or file.kind in (FileKind.MODULE, FileKind.TIMELINE):
+                return FormatError(f"{file.name}: is {file.kind.value}")
+        count = counted(len(search.files), "file")
+        return FormatError(
+            f"{search.name}: holds no profile ({count} read). Expected an "
+            "*.xplane.pb, an HloProto, an XLA dump, memory viewer JSON, a saved profile or a log "
+            "with an out-of-memory message"
+        )
 
 
 def _messages(error: BaseException | None) -> bytes:
@@ -32,7 +242,6 @@ def _path(name: str | os.PathLike[str]) -> Path:
 def _is_pasted(text: str) -> bool:
     if text and os.path.lexists(_path(text)):
         return False
-    from tpumem.formats.oom import read_message
 
     is_prose = "\n" in text or "\0" in text or len(text) > 1000 or not text.strip()
     return is_prose or read_message(text) is not None
@@ -113,7 +322,7 @@ def _choose(search: Search, catalog: Catalog, name: str | None) -> tuple[Entry, 
                 f"{chosen.label} has the highest peak of the {len(others)} modules here"
                 f"{f' called {name}' if name else ''}. Next: {rest}."
             )
-        if matches[0].kind is Kind.TEXT and chosen.file != search.name:
+        if matches[0].kind is FileKind.TEXT and chosen.file != search.name:
             notes.append(f"There is no profile here, only the error in {chosen.file}.")
         if (count := catalog.count_runs()) > 1:
             notes.append(
@@ -151,15 +360,15 @@ def load(
 ) -> Profile:
     """Read a profile or an out-of-memory message. What it is, is decided by its content.
 
-        >>> load("logs")                      # a TensorBoard folder
-        >>> load("dump.zip", "jit_step")      # one module of a zipped XLA dump
-        >>> load(error)                       # the exception, or its text
+        >>> load("Used 17.50G of 15.48G hbm. Exceeded hbm capacity by 2.02G.")
+        <Profile unknown (error message) for TPU v3: peak 17.50 GiB of 15.48 GiB, does not fit>
 
     `notes` of the result says what the source lacks, and what was chosen from it.
 
     Args:
         source: a folder or file (a trace, an HloProto, an XLA dump, memory viewer JSON, a saved
-            profile or a log, also zipped or gzipped), the bytes of one, or a message.
+            profile or a log, also zipped or gzipped), the bytes of one, a message, or the
+            exception that holds it.
         module: which program, by a name from `tpumem.modules`. The default is the one with the
             highest peak in the newest run.
         device: the TPU whose capacity to hold it against, instead of what the source says.
@@ -169,9 +378,6 @@ def load(
         return source.on(target) if target else source
     with opened(source) as (search, catalog):
         entry, notes = _choose(search, catalog, module)
-        with naming(entry.module.file):
-            profile = entry.read()
-        if entry.kind is not Kind.SAVED:
-            profile = describe(profile)
+        profile = entry.profile if entry.kind is FileKind.SAVED else describe(entry.profile)
         notes += [f"Passed over {problem}." for problem in search.problems[:5]]
     return _noted(profile.on(target) if target else profile, *notes)

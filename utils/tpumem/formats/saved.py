@@ -6,7 +6,6 @@ Columns go by name, so a field that gains a default needs no new version.
 
 import json
 import os
-import tempfile
 import zipfile
 from collections.abc import Callable
 from dataclasses import fields
@@ -14,10 +13,12 @@ from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
+from tpumem.formats import limits
+from tpumem.formats.files import SAVED_INDEX, File, atomic_write, open_zip, unpacking, zip_members
 from tpumem.model import Buffer, Device, FormatError, Op, Profile, Shape, Source, TpumemError
 
 VERSION = 1
-INDEX, PROGRAM = "tpumem.json", "hlo.pb"
+PROGRAM = "hlo.pb"
 
 _CLASSES: tuple[Any, ...] = (Shape, Source, Op, Buffer, Device, Profile)  # each needs earlier ones
 
@@ -61,18 +62,14 @@ def save(profile: Profile, path: str | os.PathLike[str]) -> Path:
         raise TpumemError(f"{path}: is a folder; name a file in it")
     path = path if path.suffix else path.with_suffix(".tpumem")
     index = {"format": "tpumem", "version": VERSION, "tables": _tables(profile)}
-    members = {INDEX: json.dumps(index, separators=(",", ":"), default=int).encode()}
+    members = {SAVED_INDEX: json.dumps(index, separators=(",", ":"), default=int).encode()}
     if profile.hlo_proto is not None:
         members[PROGRAM] = profile.hlo_proto
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch, path.name)
-        with zipfile.ZipFile(draft, "w") as archive:
-            for name, data in members.items():
-                entry = zipfile.ZipInfo(name)  # dated 1980
-                entry.create_system, entry.external_attr = 3, 0o644 << 16
-                archive.writestr(entry, data, zipfile.ZIP_DEFLATED, 9)
-        draft.replace(path)  # a failed write leaves an older file as it was
+    with atomic_write(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, data in members.items():
+            entry = zipfile.ZipInfo(name)  # dated 1980
+            entry.create_system, entry.external_attr = 3, 0o644 << 16
+            archive.writestr(entry, data, zipfile.ZIP_DEFLATED, 9)
     return path
 
 
@@ -113,8 +110,11 @@ def _rebuild(tables: Any, hlo_proto: bytes | None) -> Profile:
     return profile
 
 
-def read_saved(index: bytes, hlo_proto: bytes | None) -> Profile:
-    """Read the two members of a saved profile."""
+def read_saved(file: File) -> Profile:
+    with unpacking(), file.open() as stream, open_zip(stream) as archive:
+        parts = zip_members(archive, file.name)
+        hlo_proto = parts[PROGRAM].read(limits.PROGRAM_BYTES) if PROGRAM in parts else None
+        index = parts[SAVED_INDEX].read(limits.TEXT_BYTES)
     try:
         content = json.loads(index)
         version = content["version"]

@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass, replace
 
-from tpumem.formats.shape_text import START, read_shape_at
+from tpumem.hlo.text import SHAPE_START, read_shape_at
 from tpumem.model import FormatError, Shape, size
 
 
@@ -74,7 +74,7 @@ def _parse(text: str) -> Shape:
     if not isinstance(text, str):
         raise FormatError(f"a shape is text such as 'f32[32,2048]', not a {type(text).__name__}")
     bare = text.strip(" \t\r\n`'\"\ufeff")
-    found = START.search(bare)  # a whole line of HLO or of an error will do
+    found = SHAPE_START.search(bare)  # a whole line of HLO or of an error will do
     try:
         parsed, end = read_shape_at(bare, found.start() if found else 0)
         if re.match(r"\s?[\[\]{}]", bare[end:]):

@@ -4,12 +4,15 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from tpumem.formats.hlo_ops import collective_of
-from tpumem.formats.shape_text import read_shape_at
-from tpumem.model import Buffer, FormatError, MiB, Op, Profile, Source
-from tpumem.model.buffer import Kind
+from tpumem.hlo.program import collective_of
+from tpumem.hlo.text import read_shape_at
+from tpumem.model import Buffer, BufferKind, FormatError, MiB, Op, Profile, Source
 
-_KINDS: dict[str, Kind] = {"Parameter": "argument", "Output": "output", "Constant": "constant"}
+_KINDS: dict[str, BufferKind] = {
+    "Parameter": "argument",
+    "Output": "output",
+    "Constant": "constant",
+}
 _NOTE = (
     "Memory viewer JSON lists only the buffers that are live at the peak, and not what reads them "
     "or which cores they cross. Its positions count the ops that allocate. The *.xplane.pb that "

@@ -1,19 +1,24 @@
-"""The programs in a profiler trace, an `*.xplane.pb`.
+"""Read the programs in a profiler trace, an `*.xplane.pb`, and export a Profile as one.
 
 Nearly all of a trace is events, which say nothing about buffers. So the file is walked field by
 field and they are skipped, where a protobuf parser would hold all of them in memory.
 """
 
 import json
+import os
+import re
+import time
 from collections.abc import Iterator
-from dataclasses import asdict
-from typing import IO, Any, NamedTuple
+from dataclasses import asdict, dataclass
+from itertools import count
+from pathlib import Path
+from typing import IO, Any
 
 from google.protobuf.message import DecodeError
 
 from tpumem.formats import devices, limits
-from tpumem.formats.schema import messages
-from tpumem.model import Device, FormatError, Profile, size
+from tpumem.hlo.schema import messages
+from tpumem.model import Device, FormatError, Profile, TpumemError, size
 
 # Field numbers are those of tsl/profiler/protobuf/xplane.proto.
 _SCHEMA = messages(
@@ -36,7 +41,8 @@ _HLO, _OURS = "Hlo Proto", "tpumem"
 _DAMAGED = "the trace is damaged or truncated; copy it again, as binary"
 
 
-class Trace(NamedTuple):
+@dataclass(frozen=True)
+class Trace:
     host: str
     programs: dict[str, bytes]  # by `name(id)`
     known: dict[str, Any]  # fields of a Profile
@@ -163,3 +169,37 @@ def write_trace(profile: Profile, host: str) -> bytes:
     facts["device"] = asdict(profile.device) if profile.device else None
     plane.stats.add(name_id=2, text=json.dumps(facts))
     return bytes(space.SerializeToString())
+
+
+def _new_run(runs: Path) -> Path:
+    """A folder named by the time, as JAX names them. An earlier run is never written over."""
+    runs.mkdir(parents=True, exist_ok=True)
+    stamp = time.strftime("%Y_%m_%d_%H_%M_%S")
+    for n in count():
+        run = runs / (f"{stamp}_{n:03}" if n else stamp)
+        try:
+            run.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return run
+
+
+def export(profile: Profile, logdir: str | os.PathLike[str]) -> Path:
+    """Add `profile` to `logdir` as a new run, and return the run's folder.
+
+    `xprof --logdir LOGDIR`, or TensorBoard's Profile tab, then shows it in the memory viewer.
+    That works for a program that is too large to run, of which no trace could be captured.
+    """
+    if not isinstance(profile, Profile):
+        raise TpumemError(f"export takes a Profile and then a folder, not {type(profile).__name__}")
+    if profile.hlo_proto is None:
+        raise TpumemError(
+            f"cannot export this profile ({profile.origin}): the memory viewer needs the compiled "
+            "program, which only tpumem.profile, a trace or a dump in proto form has"
+        )
+    device = profile.device.name if profile.device else "unknown device"
+    host = re.sub(r"[^A-Za-z0-9]+", "-", f"compiled for {device}")
+    run = _new_run(Path(logdir).expanduser() / "plugins" / "profile")
+    (run / f"{host}.xplane.pb").write_bytes(write_trace(profile, host))
+    return run

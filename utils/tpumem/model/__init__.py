@@ -1,19 +1,30 @@
 """Plain, immutable data that every other part of tpumem shares."""
 
-from tpumem.model.buffer import HBM, Buffer
 from tpumem.model.device import DEVICES, Device, find_device
 from tpumem.model.errors import CompilerError, FormatError, TpumemError
-from tpumem.model.op import Op, Source
-from tpumem.model.profile import Profile
+from tpumem.model.formatting import (
+    Displayable,
+    GiB,
+    KiB,
+    MiB,
+    Summary,
+    counted,
+    duration,
+    listing,
+    printable,
+    size,
+)
+from tpumem.model.profile import HBM, Buffer, BufferKind, Op, Profile, Source, require_profile
 from tpumem.model.shape import Shape
-from tpumem.model.units import GiB, KiB, MiB, size
 
 __all__ = [
     "DEVICES",
     "HBM",
     "Buffer",
+    "BufferKind",
     "CompilerError",
     "Device",
+    "Displayable",
     "FormatError",
     "GiB",
     "KiB",
@@ -22,7 +33,13 @@ __all__ = [
     "Profile",
     "Shape",
     "Source",
+    "Summary",
     "TpumemError",
+    "counted",
+    "duration",
     "find_device",
+    "listing",
+    "printable",
+    "require_profile",
     "size",
 ]

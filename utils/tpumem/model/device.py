@@ -1,11 +1,12 @@
 """The TPUs that tpumem can compile for."""
 
+from dataclasses import dataclass
+
 from tpumem.model.errors import TpumemError
-from tpumem.model.record import record
-from tpumem.model.units import GiB
+from tpumem.model.formatting import GiB
 
 
-@record
+@dataclass(frozen=True)
 class Device:
     """A machine of `count` like devices. `capacity_bytes` is the HBM a program may use on one."""
 

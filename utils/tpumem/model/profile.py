@@ -1,22 +1,137 @@
-"""What one program keeps in one device's memory, at each point in program order."""
+"""What one program keeps in one device's memory: its ops, their buffers, and the curve."""
 
 from __future__ import annotations
 
 import operator
-from dataclasses import replace
+import re
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
-from tpumem.model.buffer import HBM, Buffer
 from tpumem.model.device import Device, find_device
 from tpumem.model.errors import TpumemError
-from tpumem.model.op import Op
-from tpumem.model.record import record
-from tpumem.model.units import size
+from tpumem.model.formatting import Displayable, printable, size
+from tpumem.model.shape import Shape
+
+_NOTEBOOK_CELL = re.compile(r"ipykernel_\d+|ipython-input|^<cell")
+_LIBRARY = re.compile(r"(site|dist)-packages/|tpumem/(fixes|compiler|search)/")
+# These are installed, but hold the models that a student is meant to read.
+_EXAMPLES = re.compile(r"(^|/)(tpucourse|tpumem/teaching)/")
+
+HBM = 0  # the memory space that runs out; 1 is on chip and 5 is the host
+
+BufferKind = Literal["argument", "output", "constant", "temporary"]
 
 
-@record
-class Profile:
+@dataclass(frozen=True)
+class Source:
+    """A line of Python. `text` is the line itself, where it was at hand when compiling."""
+
+    file: str
+    line: int
+    function: str = ""
+    text: str = ""
+
+    @property
+    def is_library(self) -> bool:
+        """Whether the line is in an installed package, and so not the reader's to change."""
+        path = self.file.replace("\\", "/")
+        return bool(_LIBRARY.search(path)) and not _EXAMPLES.search(path)
+
+    @property
+    def brief(self) -> str:
+        """`gpt.py:71`, or `notebook cell, line 3`."""
+        if _NOTEBOOK_CELL.search(self.file):
+            return f"notebook cell, line {self.line}"
+        return f"{self.file.replace(chr(92), '/').rpartition('/')[2]}:{self.line}"
+
+    def __str__(self) -> str:
+        return self.brief if _NOTEBOOK_CELL.search(self.file) else f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Op:
+    """An HLO instruction.
+
+    In program order a loop's condition and body come first and the `while` op follows them,
+    so a loop covers the positions from `first` to `position`. The same goes for a conditional.
+    """
+
+    name: str
+    opcode: str = ""
+    shape: Shape | None = None
+    position: int | None = None
+    operands: tuple[str, ...] = ()
+    scope: str = ""  # JAX's name stack; for an argument, its name in the function
+    stack: tuple[Source, ...] = ()  # innermost call first
+    computation: str = ""
+    inside: tuple[str, ...] = ()  # enclosing loops, conditionals and calls, outermost first
+    first: int | None = None
+    trips: int | None = None  # of a loop, where the program fixes them
+    collective: str | None = None  # "all-reduce" and so on, also when fused or asynchronous
+    replica_groups: tuple[tuple[int, ...], ...] | None = None
+    cycles: int | None = None  # the compiler's estimate for one execution
+
+    @property
+    def source(self) -> Source | None:
+        """The innermost line of the user's own code, or else the innermost line."""
+        own = (frame for frame in self.stack if not frame.is_library)
+        return next(own, self.stack[0] if self.stack else None)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A buffer is live from position `start` to position `end`, both included.
+
+    An op that works in place ends its operand's buffer and starts its own in the same bytes.
+    The buffers of such a chain have the same `storage` and are never live together.
+    Arguments, outputs and constants are live throughout.
+    """
+
+    name: str
+    shape: Shape | None
+    bytes: int
+    unpadded_bytes: int
+    op: Op  # its producer
+    start: int = 0
+    end: int = 0
+    kind: BufferKind = "temporary"
+    memory_space: int = HBM
+    storage: int = 0
+    last_user: str | None = None  # the name of the last op that reads it
+    donated: bool = False  # an argument whose bytes an output takes over
+
+    @property
+    def padding_bytes(self) -> int:
+        return self.bytes - self.unpadded_bytes
+
+    @property
+    def label(self) -> str:
+        """The name to show: an argument goes by its name in the function."""
+        return self.op.scope if self.kind == "argument" and self.op.scope else self.name
+
+    @property
+    def opcode(self) -> str:
+        return self.op.opcode
+
+    @property
+    def scope(self) -> str:
+        return self.op.scope
+
+    @property
+    def source(self) -> Source | None:
+        return self.op.source
+
+    @property
+    def replica_groups(self) -> tuple[tuple[int, ...], ...] | None:
+        return self.op.replica_groups
+
+    def __repr__(self) -> str:
+        return f"<Buffer {self.label}: {self.shape}, {size(self.bytes)}, {self.kind}>"
+
+
+@dataclass(frozen=True)
+class Profile(Displayable):
     """The memory of one device. Sizes are HBM bytes; `None` means that the source does not say.
 
     A position is an index into `ops` and `curve`. An error message has neither, only the
@@ -57,6 +172,11 @@ class Profile:
         return self.needed_bytes <= self.capacity_bytes
 
     @cached_property
+    def has_program(self) -> bool:
+        """Whether the source holds every op. Memory viewer JSON names only those at the peak."""
+        return any(op.operands for op in self.ops)
+
+    @cached_property
     def peak_position(self) -> int | None:
         """The first position at which the curve is highest."""
         return self.curve.index(max(self.curve)) if self.curve else None
@@ -92,13 +212,17 @@ class Profile:
         limit = f" of {size(self.capacity_bytes)}" if self.capacity_bytes else ""
         where = f" for {self.device.name}" if self.device else ""
         verdict = {True: ", fits", False: ", does not fit", None: ""}[self.fits]
-        return f"<Profile {self.module} ({self.origin}){where}: peak {peak}{limit}{verdict}>"
-
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        from tpumem.views.notebook import mimebundle
-
-        return mimebundle(self)
+        title = printable(f"{self.module} ({self.origin}){where}")
+        return f"<Profile {title}: peak {peak}{limit}{verdict}>"
 
 
 def _largest_first(buffers: list[Buffer]) -> list[Buffer]:
     return sorted(buffers, key=lambda buffer: -buffer.bytes)
+
+
+def require_profile(caller: str, value: Any) -> None:
+    if not isinstance(value, Profile):
+        raise TpumemError(
+            f"{caller} takes a Profile, not a {type(value).__name__}; "
+            "make one with tpumem.profile or tpumem.load"
+        )

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 import re
+from dataclasses import dataclass
 from functools import lru_cache
-
-from tpumem.model.record import record
 
 
 def _joined(numbers: tuple[int, ...]) -> str:
@@ -15,11 +14,12 @@ def _joined(numbers: tuple[int, ...]) -> str:
 
 @lru_cache(maxsize=128)
 def _bits(dtype: str) -> int:
-    width = re.search(r"\d+", dtype)
-    return int(width[0]) if width else 8 * (dtype == "pred")
+    if width := re.search(r"\d+", dtype):
+        return int(width[0])
+    return 8 if dtype == "pred" else 0
 
 
-@record
+@dataclass(frozen=True)
 class Shape:
     """What `f32[32,2048,1,12608]{1,3,0,2:T(8,128)}` says. `str(shape)` spells it that way."""
 

@@ -1,37 +1,5 @@
-"""The course's 2 × 4 mesh, twice: of TPU cores to compile for, and of CPU devices to run on."""
+import sys
 
-from typing import Any
+from tpucourse.models import meshes
 
-import jax
-import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
-
-from tpumem.compiler import meshes
-from tpumem.model import TpumemError
-
-AXES = {"hidden": 2, "vocab": 4}
-
-
-def tpu_mesh(device: str = "v3-8") -> Mesh:
-    return meshes.mesh(device, **AXES)
-
-
-def cpu_mesh(**axes: int) -> Mesh:
-    """CPU devices that stand in for TPU cores. They give the same values, but no TPU figures."""
-    axes = axes or AXES
-    sizes = tuple(axes.values())
-    devices, needed = jax.devices("cpu"), int(np.prod(sizes))
-    if len(devices) < needed:
-        raise TpumemError(
-            f"this needs {needed} CPU devices and JAX started with {len(devices)}. "
-            "Restart the kernel, and call tpumem.teaching.start() before any JAX operation."
-        )
-    grid = np.array(devices[:needed]).reshape(sizes)
-    return Mesh(grid, tuple(axes), axis_types=(AxisType.Auto,) * len(axes))
-
-
-def sharded(
-    mesh: Any, dims: tuple[Any, ...], spec: PartitionSpec, dtype: Any = "float32"
-) -> jax.ShapeDtypeStruct:
-    """The description of an array, which takes no memory however large it is."""
-    return jax.ShapeDtypeStruct(dims, dtype, sharding=NamedSharding(mesh, spec))
+sys.modules[__name__] = meshes

@@ -1,1 +1,1 @@
-"""Text, figures and widgets."""
+"""Text, plots and the interactive viewer."""

@@ -1,16 +1,29 @@
-"""The viewer as one HTML file that works offline."""
+"""The viewer's script, style and data, and all three as one HTML file that works offline."""
 
 import base64
 import hashlib
 import html
+import json
 import os
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import cache
+from importlib.resources import files
+from itertools import count
 from pathlib import Path
+from typing import Any, TypeVar
 
-from tpumem.analysis.prose import require_profile
-from tpumem.analysis.words import printable
-from tpumem.model import Profile
-from tpumem.views import assets
-from tpumem.views.payload import pack
+from tpumem.diagnosis.comparison import compare
+from tpumem.diagnosis.lifetimes import Lifetimes, regions
+from tpumem.diagnosis.spike import find_spike, towers
+from tpumem.model import HBM, Buffer, Op, Profile, listing, printable, require_profile, size
+
+# The files are ordinary ES modules. anywidget and a lone HTML file can each load only one, so
+# they are joined, each after those it imports. Their top-level names must therefore differ.
+_IMPORT = re.compile(r'^import \{[^}]*\} from "\./(\w+\.js)";\n', re.MULTILINE)
 
 # The policy lets the page run its own script and load nothing.
 _PAGE = """<!doctype html>
@@ -34,6 +47,34 @@ _PAGE = """<!doctype html>
 </html>
 """  # noqa: E501
 
+T = TypeVar("T")
+
+_MOST_CHANGES = 50  # rows of what went, and of what came
+_MOST_GROUPS = 16
+
+
+def _read_static(name: str) -> str:
+    return (files("tpumem.views") / "static" / name).read_text(encoding="utf-8")
+
+
+def _gather_modules(name: str, found: dict[str, str]) -> dict[str, str]:
+    if name not in found:
+        text = _read_static(name)
+        for imported in _IMPORT.findall(text):
+            _gather_modules(imported, found)
+        found[name] = _IMPORT.sub("", text)
+    return found
+
+
+@cache
+def viewer_script(entry: str) -> str:
+    """The module `entry`, with all that it imports."""
+    return "\n".join(_gather_modules(entry, {}).values())
+
+
+def viewer_style() -> str:
+    return _read_static("viewer.css")
+
 
 def write_page(
     profile: Profile, path: str | os.PathLike[str], *, after: Profile | None = None
@@ -42,14 +83,163 @@ def write_page(
     profiles = [profile] if after is None else [profile, after]
     for each in profiles:
         require_profile("write_page", each)
-    script = assets.script("page.js")
+    script = viewer_script("page.js")
     page = _PAGE.format(
         digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         title=html.escape(printable(f"Memory of {profile.module}")),
-        style=assets.style(),
+        style=viewer_style(),
         packed=pack(profiles),
         script=script,
     )
     file = Path(path).expanduser()
     file.write_bytes(page.encode())
     return file
+
+
+def pack(profiles: Sequence[Profile]) -> str:
+    """JSON, deflated and in base64: it is small in a notebook, and inert inside HTML."""
+    titles = ("Before", "After") if len(profiles) == 2 else ("",)
+    data = {
+        "profiles": [_describe(p, title) for p, title in zip(profiles, titles, strict=True)],
+        "space": first_space(profiles),
+        "changes": _changes(*profiles) if len(profiles) == 2 else None,
+    }
+    text = json.dumps(data, separators=(",", ":"))
+    return base64.b64encode(zlib.compress(text.encode(), 2)).decode()
+
+
+def first_space(profiles: Sequence[Profile]) -> int:
+    """The memory space to open on: HBM, unless an error is about another and lists no HBM."""
+    first = profiles[0]
+    if first.curve or not first.buffers or first.live_at(None):
+        return HBM
+    return first.peak_buffers[0].memory_space
+
+
+def _describe(profile: Profile, title: str) -> dict[str, Any]:
+    found = regions(profile)
+    has_passes = any(region.kind != "loop" for region in found)
+    bands = [
+        {"kind": r.kind, "start": r.start, "end": r.end, "text": r.label}
+        | {"lane": int(has_passes and r.kind == "loop")}
+        for r in found
+    ]
+    peak, capacity = profile.peak_bytes, profile.capacity_bytes
+    limit = f" of {size(capacity)}" if capacity else ""
+    height = "unknown" if peak is None else f"{size(peak)}{limit}"
+    device = profile.device.name if profile.device else "device unknown"
+    if profile.device and (profile.device.count or 0) > 1:
+        device = f"one device of a {device}"
+    return {
+        "title": title,
+        "module": profile.module,
+        "headline": f"{title}: peak {height}" if title else f"Peak {height}",
+        "verdict": _verdict(profile),
+        "provenance": f"{profile.module} · {device} · {profile.origin}",
+        "fits": profile.fits,
+        "peak": peak,
+        "capacity": capacity,
+        "notes": profile.notes,
+        "curve": profile.curve,
+        "regions": bands,
+        "lanes": len({band["lane"] for band in bands}),
+        **_columns(profile),
+    }
+
+
+def _spike(profile: Profile) -> Sequence[Buffer]:
+    """The spike's chain. Only the storages in use at the peak are looked at, which is quicker."""
+    storages = {buffer.storage for buffer in profile.peak_buffers}
+    near = replace(profile, buffers=tuple(b for b in profile.buffers if b.storage in storages))
+    tops = towers(near, Lifetimes(near))
+    spike = find_spike(near, tops[0]) if tops else None
+    return spike.lifetime.chain if spike else ()
+
+
+def _verdict(profile: Profile) -> str:
+    peak, capacity = profile.peak_bytes or 0, profile.capacity_bytes or 0
+    if peak <= capacity < (needed := profile.needed_bytes or 0):
+        return f"does not fit: {size(needed)} with fragmentation"
+    return {True: "fits", False: "does not fit", None: ""}[profile.fits]
+
+
+def _columns(profile: Profile) -> dict[str, Any]:
+    """A list for each field, not a record for each buffer. What many share is sent once."""
+    buffers, has_curve = profile.buffers, bool(profile.curve)
+    ops = [b.op for b in buffers]
+    # Equal shapes and call stacks are nearly always one object, and hashing them is slow.
+    array = [
+        (id(b.shape), b.bytes, b.unpadded_bytes, b.kind, b.memory_space, b.donated) for b in buffers
+    ]
+    site = [(id(op.stack), op.opcode, op.scope, op.collective, op.replica_groups) for op in ops]
+    in_spike = set(map(id, _spike(profile)))
+    return {
+        "ops": [op.name for op in profile.ops] if has_curve else [],
+        "arrays": _shared(buffers, array, _array),
+        "sites": _shared(ops, site, _site),
+        "spike": [i for i, b in enumerate(buffers) if id(b) in in_spike],
+        "columns": {
+            "producer": [op.name for op in ops],
+            "name": [None if (label := b.label) == b.op.name else label for b in buffers],
+            "lastUser": [b.last_user or "" for b in buffers],
+            "start": [b.start if has_curve else 0 for b in buffers],
+            "end": [b.end if has_curve else 0 for b in buffers],
+            "storage": [b.storage for b in buffers],
+        },
+    }
+
+
+def _shared(
+    items: Sequence[T], keys: Sequence[Hashable], describe: Callable[[T], dict[str, Any]]
+) -> dict[str, Any]:
+    """One of `rows` for each distinct key, and the `row` of each item."""
+    numbers: dict[Hashable, int] = defaultdict(count().__next__)  # a new key takes the next
+    row = list(map(numbers.__getitem__, keys))
+    return {"row": row, "rows": list(map(describe, dict(zip(row, items, strict=True)).values()))}
+
+
+def _array(buffer: Buffer) -> dict[str, Any]:
+    return {
+        "shape": str(buffer.shape or ""),
+        "bytes": buffer.bytes,
+        "padding": buffer.padding_bytes,
+        "kind": buffer.kind,
+        "space": buffer.memory_space,
+        "donated": buffer.donated,
+    }
+
+
+def _site(op: Op) -> dict[str, Any]:
+    source = op.source
+    return {
+        "opcode": op.opcode,
+        "scope": op.scope,
+        "cores": _cores(op),
+        # `brief` leaves out the folder, which a page that is passed around should not reveal.
+        "source": source.brief if source else "",
+        "code": source.text if source else "",
+    }
+
+
+def _cores(op: Op) -> str:
+    groups = op.replica_groups or ()
+    if op.collective == "collective-permute":
+        return listing([f"{source}→{target}" for source, target in groups], _MOST_GROUPS)
+    return listing(["{" + ",".join(map(str, group)) + "}" for group in groups], _MOST_GROUPS)
+
+
+def _changes(before: Profile, after: Profile) -> dict[str, Any]:
+    found = compare(before, after)
+    return {"went": _grouped(found.went, before), "came": _grouped(found.came, after)}
+
+
+def _grouped(buffers: Sequence[Buffer], profile: Profile) -> list[dict[str, int]]:
+    index = {id(buffer): i for i, buffer in enumerate(profile.buffers)}
+    alike = defaultdict(list)
+    for buffer in buffers:
+        alike[buffer.shape and buffer.shape.brief, buffer.bytes].append(index[id(buffer)])
+    rows = [
+        {"index": copies[0], "copies": len(copies), "bytes": n_bytes * len(copies)}
+        for (_, n_bytes), copies in alike.items()
+    ]
+    return sorted(rows, key=lambda row: -row["bytes"])[:_MOST_CHANGES]

@@ -1,23 +1,81 @@
-"""`tpumem.viewer`: the memory viewer in a notebook."""
+"""`tpumem.viewer`, and the picture that stands in for a widget wherever widgets cannot run."""
 
 import os
 from pathlib import Path
+from typing import Any
+from uuid import uuid4
 
 import anywidget
 import traitlets
 from matplotlib.figure import Figure
 
-from tpumem.analysis.comparison import compare
-from tpumem.analysis.prose import require_profile
-from tpumem.analysis.words import printable
-from tpumem.model import Buffer, Profile, TpumemError
-from tpumem.views import assets
-from tpumem.views.page import write_page
-from tpumem.views.payload import first_space, pack
+from tpumem.diagnosis.comparison import compare
+from tpumem.model import Buffer, Profile, TpumemError, printable, require_profile
+from tpumem.views import page
+from tpumem.views.notebook import Output, output
+from tpumem.views.page import first_space, pack, write_page
 from tpumem.views.plots import plot
-from tpumem.views.still import WithStill
+
+WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+
+# JupyterLab prefers a widget to a picture even when the widget's kernel is gone, and then shows
+# only a line of text. This rule, in the next output, draws the picture in place of that line.
+_STAND_IN = """<style>
+.jp-OutputArea-child:has(+ .jp-OutputArea-child #{mark}) > .jp-OutputArea-output:not(:has(*)) {{
+  content: url(data:image/png;base64,{png}); flex: none; width: {width}px; max-width: 90%;
+}}
+</style><span id="{mark}"></span>"""
 
 _MANY_OPS = 10_000  # past this, matplotlib takes long enough to keep the reader waiting
+
+
+class WidgetFallback:
+    """A mixin for ipywidgets 7 and 8: the widget's display also holds `figure()` and its repr."""
+
+    model_id: str
+    observe: Any
+    unobserve: Any
+    _view_count: int | None
+    _is_slow_to_draw = False
+
+    def figure(self) -> Figure:
+        """What the widget shows, as a `Picture`."""
+        raise NotImplementedError
+
+    def _repr_mimebundle_(self, **_: Any) -> Any:
+        return self._with_picture().bundle()
+
+    def _without_picture(self) -> Output:
+        inherited = getattr(super(), "_repr_mimebundle_", lambda: None)()
+        metadata = inherited[1] if isinstance(inherited, tuple) else {}  # anywidget's, for Colab
+        view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
+        return Output(repr(self), data={WIDGET_VIEW: view}, metadata=metadata)
+
+    def _with_picture(self) -> Output:
+        widget, picture = self._without_picture(), output(self.figure())
+        return Output(
+            widget.text,
+            data={**picture.data, **widget.data},
+            metadata={**widget.metadata, **picture.metadata},
+        )
+
+    def _ipython_display_(self, **_: Any) -> None:
+        self._view_count = self._view_count or 0  # asks the front end to count its views
+        widget_id, rule_id = uuid4().hex, uuid4().hex
+        if self._is_slow_to_draw:  # the widget goes first, and the picture joins it
+            self._without_picture().show(widget_id)
+        whole = self._with_picture()
+        whole.show(widget_id, update=self._is_slow_to_draw)
+        picture, width = whole.data["image/png"], whole.metadata["image/png"]["width"]
+        rule = _STAND_IN.format(mark=f"tpumem-{self.model_id}", png=picture, width=width)
+        Output("").show(rule_id)
+
+        def fill(change: Any) -> None:
+            # Only a browser gets here, so a notebook run in batch holds each picture once.
+            self.unobserve(fill, "_view_count")
+            Output("", rule).show(rule_id, update=True)
+
+        self.observe(fill, "_view_count")
 
 
 def viewer(profile: Profile, after: Profile | None = None) -> "Viewer":
@@ -31,11 +89,11 @@ def viewer(profile: Profile, after: Profile | None = None) -> "Viewer":
     return Viewer(profiles)
 
 
-class Viewer(WithStill, anywidget.AnyWidget):
+class Viewer(WidgetFallback, anywidget.AnyWidget):
     """`selected` is the pinned Buffer, or None. It is a trait, so it can be observed."""
 
-    _esm = assets.script("widget.js")
-    _css = assets.style()
+    _esm = page.viewer_script("widget.js")
+    _css = page.viewer_style()
     _packed = traitlets.Unicode().tag(sync=True)
     _selection = traitlets.Dict().tag(sync=True)  # one trait, so that a click is one message
     selected = traitlets.Instance(Buffer, allow_none=True, read_only=True)

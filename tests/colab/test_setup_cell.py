@@ -1,0 +1,160 @@
+"""The setup cell, in a bare Python whose packages and pip are pretend ones."""
+
+import json
+import os
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from scripts.environments import ROOT
+from tpucourse.build import setup_cell
+from tpucourse.build.course import Course
+from tpumem import __version__
+from tpumem.compiler.runtime import PINNED_JAX, PINNED_LIBTPU
+from tpumem.model import TpumemError
+
+PINNED = {"tpumem": __version__, "jax": PINNED_JAX, "libtpu": PINNED_LIBTPU}
+STOCK = {"jax": "0.7.2", "libtpu": "0.0.21.1"}
+COLAB, KAGGLE = {"COLAB_RELEASE_TAG": "x"}, {"KAGGLE_KERNEL_RUN_TYPE": "Interactive"}
+PIP = """
+import json, os, pathlib, shutil, sys
+site = pathlib.Path(os.environ["PYTHONPATH"])
+(site / "asked").write_text(json.dumps(sys.argv[1:]))
+if "OFFLINE" in os.environ:
+    sys.exit("No matching distribution found for jax")
+shutil.copytree(site.with_name("pinned"), site, dirs_exist_ok=True)
+"""
+
+
+def course(**settings):
+    return Course(Path(), settings)
+
+
+def put(site, packages):
+    for name, version in packages.items():
+        files = {
+            f"{name}.dist-info/METADATA": f"Name: {name}\nVersion: {version}\n",
+            f"{name}/__init__.py": f"__version__ = {version!r}",
+            "tpucourse.py": "def start(variant=None): print('started', variant)",
+        }
+        for path, text in files.items():
+            (site / path).parent.mkdir(parents=True, exist_ok=True)
+            (site / path).write_text(text)
+
+
+class Runtime:
+    def __init__(self, folder):
+        self.folder, self.site = folder, folder / "site"
+        put(folder / "pinned", PINNED)
+        self.site.mkdir()
+        (self.site / "pip.py").write_text(PIP)
+
+    def run(self, variables, before="", variant=None, **settings):
+        (self.site / "asked").unlink(missing_ok=True)
+        code = f"{before}\n{setup_cell.setup_cell(course(**settings), variant)}"
+        variables = variables | {"PYTHONPATH": str(self.site), "TMPDIR": str(self.folder)}
+        command = [sys.executable, "-S", "-c", code]
+        ran = subprocess.run(command, cwd=self.folder, env=variables, capture_output=True)
+        return (ran.stdout + ran.stderr).decode()
+
+    def asked(self):
+        path = self.site / "asked"
+        return json.loads(path.read_text()) if path.exists() else None
+
+
+@pytest.fixture
+def runtime(tmp_path):
+    return Runtime(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("variables", "packages"),
+    [
+        (COLAB, STOCK),
+        (COLAB, {"jax": "0.7.2"}),
+        (KAGGLE, PINNED | {"libtpu": "0.0.17"}),
+        (COLAB, PINNED | {"tpumem": "0.0.1"}),
+        (COLAB, PINNED | {"jax": "0.12.1"}),
+        ({}, {}),
+    ],
+)
+def test_installs_once(runtime, variables, packages):
+    put(runtime.site, packages)
+    assert runtime.run(variables, repository="a/b").endswith("started None\n")
+    assert runtime.asked() == ["install", "tpumem[course] @ git+https://github.com/a/b"]
+    assert runtime.run(variables, repository="a/b") == "started None\n"
+    assert runtime.asked() is None
+
+
+def test_leaves_a_local_installation_alone(runtime):
+    put(runtime.site, {"tpumem": "0.0.1", "jax": "0.12.1"})
+    assert runtime.run({}, variant="o'neil {x}") == "started o'neil {x}\n"
+    assert runtime.asked() is None
+
+
+def test_asks_for_the_wheel_and_takes_no_older_one(runtime):
+    (runtime.folder / "tpumem-0.0.1-py3-none-any.whl").touch()
+    assert f"RuntimeError: Upload {setup_cell.WHEEL}" in runtime.run(COLAB)
+    assert runtime.asked() is None
+
+
+def test_takes_the_newest_upload_under_a_name_that_pip_accepts(runtime):
+    (runtime.folder / setup_cell.WHEEL).write_text("first")
+    os.utime(runtime.folder / setup_cell.WHEEL, (0, 0))
+    (runtime.folder / setup_cell.WHEEL.replace(".whl", " (1).whl")).write_text("second")
+    assert runtime.run(COLAB).endswith("started None\n")
+    wheel = Path(runtime.asked()[1].removesuffix("[course]"))
+    assert (wheel.name, wheel.read_text()) == (setup_cell.WHEEL, "second")
+
+
+def test_shows_why_pip_failed(runtime):
+    said = runtime.run(KAGGLE | {"OFFLINE": "1"}, repository="a/b")
+    assert "Is internet access on?\nNo matching distribution found for jax" in said
+    assert "started" not in said
+
+
+def test_asks_for_a_restart_only_while_another_jax_is_loaded(runtime):
+    put(runtime.site, STOCK)
+    assert "Restart the session" in runtime.run(COLAB, "import jax", repository="a/b")
+    assert runtime.run(COLAB, "import jax", repository="a/b") == "started None\n"
+
+
+@pytest.mark.parametrize(
+    "named", ["a/b.c", "https://github.com/a/b.c/", "git@github.com:a/b.c.git"]
+)
+def test_a_github_repository_gets_a_badge_that_opens_the_notebook(named):
+    named = course(repository=named, branch="fall")
+    assert setup_cell.badge(named, "x y.ipynb").endswith("/github/a/b.c/blob/fall/x%20y.ipynb)")
+    assert "git+https://github.com/a/b.c@fall" in setup_cell.setup_cell(named)
+
+
+def test_without_github_the_badge_says_what_to_upload():
+    assert setup_cell.WHEEL in setup_cell.badge(course(repository=""), "x.ipynb")
+    elsewhere = setup_cell.badge(course(repository="https://git.example.edu/a.git"), "x.ipynb")
+    assert elsewhere.endswith("upload this notebook.")
+
+
+@pytest.mark.parametrize("bad", [{"repository": "tpumem"}, {"repository": 1}, {"branch": "a b"}])
+def test_a_bad_setting_is_named(bad):
+    with pytest.raises(TpumemError, match=f"^{next(iter(bad))} "):
+        setup_cell.setup_cell(course(**{"repository": "a/b"} | bad))
+
+
+def test_the_cell_and_the_package_pin_the_same_versions():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    pins = {line.partition(";")[0] for line in project["optional-dependencies"]["course"]}
+    assert {f"jax[tpu]=={PINNED_JAX}", f"jax=={PINNED_JAX}", f"libtpu=={PINNED_LIBTPU}"} <= pins
+    assert project["version"] == __version__
+
+
+def test_every_notebook_asks_for_a_tpu_and_starts_with_the_badge():
+    paths = [*ROOT.glob("lessons/*.ipynb"), *ROOT.glob("solutions/*.ipynb")]
+    assert paths
+    for path in paths:
+        saved = json.loads(path.read_bytes())
+        assert saved["metadata"]["accelerator"] == "TPU"
+        assert saved["metadata"]["colab"] == {"gpuType": "V5E1"}
+        assert "[![Open in Colab]" in "".join(saved["cells"][0]["source"])

@@ -1,0 +1,41 @@
+import math
+
+import pytest
+
+import tpumem
+from tests.diagnosis.programs import compiled
+from tpucourse import recorded
+
+
+def test_the_logits_go_and_one_example_of_them_comes():
+    before, after = compiled("head"), compiled("head_unstacked")
+    change = tpumem.compare(before, after)
+    assert change.peak_ratio == before.peak_bytes / after.peak_bytes
+    assert change.temp_ratio > 20
+    assert change.went[0].shape.brief == "f32[32,2048,1,12608]"
+    assert change.came[0].shape.brief == "f32[1,2048,1,12608]"
+    assert not [buffer for buffer in change.went if buffer.kind == "argument"]
+    assert f"{change.peak_ratio:.1f}× lower" in str(change)
+    assert f"{change.peak_ratio:.1f}× higher" in str(tpumem.compare(after, before))
+
+
+def test_a_profile_against_itself():
+    change = tpumem.compare(recorded("gpt"), recorded("gpt"))
+    assert (change.peak_ratio, change.went, change.came) == (1, (), ())
+    assert "The peak stays at" in str(change)
+
+
+def test_a_change_that_makes_it_fit():
+    assert "now fits" in str(tpumem.compare(compiled("replicated"), compiled("sharded")))
+
+
+def test_figures_that_are_zero_or_unknown():
+    assert tpumem.compare(compiled("head"), compiled("unpadded")).temp_ratio == math.inf
+    change = tpumem.compare(tpumem.Profile("error", out_of_memory=True), compiled("head"))
+    assert change.peak_ratio is change.temp_ratio is None
+    assert "cannot be compared" in str(change)
+
+
+def test_what_is_not_a_profile_is_refused():
+    with pytest.raises(tpumem.TpumemError, match="compare takes a Profile"):
+        tpumem.compare(compiled("head"), None)

@@ -1,0 +1,32 @@
+from itertools import pairwise
+
+import pytest
+
+from tests.diagnosis.programs import compiled
+from tpucourse import recorded
+from tpumem.diagnosis.lifetimes import phase, regions
+
+
+@pytest.mark.parametrize(("name", "trips"), [("gpt", [12, 12]), ("gpt_unstacked", [12, 32, 12])])
+def test_a_training_step_has_three_passes_and_its_outer_loops(name, trips):
+    profile = recorded(name)
+    found = regions(profile)
+    passes, loops = found[:3], found[3:]
+    assert [region.kind for region in passes] == ["forward", "backward", "update"]
+    assert (passes[0].start, passes[-1].end) == (0, len(profile.ops) - 1)
+    assert all(a.end + 1 == b.start for a, b in pairwise(passes))
+    assert [loop.trips for loop in loops] == trips
+    assert loops[-2].end <= passes[0].end < loops[-1].start < loops[-1].end <= passes[1].end
+    for region in passes:
+        ops = profile.ops[region.start : region.end + 1]
+        said = [phase(op) for op in ops if phase(op) and not op.inside]
+        assert max(set(said), key=said.count) == region.kind
+
+
+def test_a_gradient_taken_inside_a_loop_makes_no_passes():
+    (loop,) = regions(compiled("head_unstacked"))
+    assert (loop.kind, loop.name, loop.label) == ("loop", "unstack", "loop ×32")
+
+
+def test_a_program_without_gradient_or_loop_has_none():
+    assert regions(compiled("two_towers")) == ()

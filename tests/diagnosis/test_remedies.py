@@ -1,0 +1,112 @@
+"""Each remedy is held against what the compiler makes of the program once it is applied."""
+
+import pytest
+
+import tpumem
+from tests.diagnosis.programs import compiled
+from tpucourse import recorded
+
+# The program, its remedy, the program with the remedy applied, and the error allowed.
+CASES = [
+    ("head", "unstack", "head_unstacked", 0.1),
+    ("data_parallel", "unstack", "not_gathered", 0.15),
+    ("two_towers", "unstack", "one_tower", 0.05),
+    ("head_of_8_looped", "unstack", "head_of_8_unstacked", 0.1),
+    ("head_mapped", "checkpoint", "head_checkpointed", 0.25),
+    ("layers", "checkpoint", "layers_checkpointed", 0.15),
+    ("unrolled", "checkpoint", "unrolled_checkpointed", 0.1),
+    ("kept", "donate", "donated", 0.01),
+    ("padded", "layout", "unpadded", 0.01),
+    ("head", "reshard", "head_resharded", 0.1),
+    ("replicated", "reshard", "sharded", 0.05),
+    ("gathered", "batch_shards", "not_gathered", 0.05),
+    ("forward_gathered", "batch_shards", "forward_not_gathered", 0.05),
+]
+ADVISED = [
+    ("head", {"unstack", "reshard"}),
+    ("head_mapped", {"checkpoint"}),
+    ("head_of_8_looped", {"unstack"}),
+    ("head_resharded", {"unstack"}),
+    ("layers", {"checkpoint"}),
+    ("unrolled_checkpointed", {"unstack"}),
+    ("kept", {"donate"}),
+    ("padded", {"layout"}),
+    ("replicated", {"reshard"}),
+    ("gathered", {"batch_shards"}),
+    ("head_unstacked", set()),
+    ("head_checkpointed", set()),
+    ("layers_checkpointed", set()),
+    ("donated", set()),
+    ("unpadded", set()),
+    ("sharded", set()),
+    ("not_gathered", set()),
+    ("forward_not_gathered", set()),
+    ("fully_sharded", set()),
+]
+SLOW = ("head_of_8", "forward_", "one_tower", "unrolled_checkpointed", "fully_sharded")
+
+
+def marked(cases):
+    def is_slow(case):
+        return any(str(part).startswith(SLOW) for part in case)
+
+    return [pytest.param(*case, marks=[pytest.mark.slow] * is_slow(case)) for case in cases]
+
+
+def remedies(profile):
+    return {remedy.kind: remedy for remedy in tpumem.diagnose(profile).remedies}
+
+
+@pytest.mark.pinned
+@pytest.mark.parametrize(("before", "kind", "after", "error"), marked(CASES))
+def test_the_estimate_is_near_the_compiled_outcome(before, kind, after, error):
+    remedy, outcome = remedies(compiled(before))[kind], compiled(after).peak_bytes
+    print(f"{kind}, {before}: {remedy.estimated_peak_bytes / outcome - 1:+.0%}")
+    assert outcome < 0.65 * compiled(before).peak_bytes
+    assert remedy.estimated_peak_bytes == pytest.approx(outcome, rel=error)
+    assert f"Estimated peak: {tpumem.size(remedy.estimated_peak_bytes)}." in str(remedy)
+
+
+def test_the_estimate_for_the_gpt_is_its_next_peak():
+    found, outcome = tpumem.diagnose(recorded("gpt")), recorded("gpt_unstacked").peak_bytes
+    best = found.remedies[0]
+    print(f"unstack, gpt: {best.estimated_peak_bytes / outcome - 1:+.0%}")
+    assert (best.kind, best.buffers) == ("unstack", (found.spike.buffer,))
+    assert best.estimated_peak_bytes == found.spike.next_peak_bytes
+    assert best.estimated_peak_bytes == pytest.approx(outcome, rel=0.25)
+    assert not remedies(recorded("gpt_unstacked"))
+
+
+@pytest.mark.pinned
+@pytest.mark.parametrize(("name", "kinds"), marked(ADVISED))
+def test_nothing_else_is_advised(name, kinds):
+    assert set(remedies(compiled(name))) == kinds
+
+
+@pytest.mark.pinned  # jax 0.12 gives the all-gather no scope, so this advice is not offered there
+def test_advice_names_the_batch_shards():
+    assert "batch_shards=8" in remedies(compiled("gathered"))["batch_shards"].advice
+
+
+def test_advice_names_what_to_change():
+    assert "donating w and velocity" in remedies(compiled("kept"))["donate"].advice
+    assert "axis 6 from 10 to 128" in remedies(compiled("padded"))["layout"].advice
+    assert 'mesh axis "hidden"' in remedies(compiled("head"))["reshard"].advice
+
+
+def test_arguments_that_are_already_split_are_left_alone_when_memory_is_short():
+    small = tpumem.Device("small", capacity_bytes=2**30)
+    assert compiled("sharded").on(small).fits is False
+    assert not remedies(compiled("sharded").on(small))
+
+
+def test_an_error_message_gets_a_remedy_too(shared):
+    stacked = remedies(tpumem.load(shared / "oom/jax_0.7_list.txt"))
+    assert set(stacked) == {"checkpoint"}
+    assert [buffer.name for buffer in stacked["checkpoint"].buffers[:2]] == [
+        "custom-call.5",
+        "custom-call.2",
+    ]
+    whole = remedies(tpumem.load(shared / "oom/jax_0.7_one_buffer.txt"))["unstack"]
+    assert whole.estimated_peak_bytes is None
+    assert "Estimated saving: 18.37 GiB" in str(whole)

@@ -1,0 +1,55 @@
+import re
+
+import jax
+
+import tpumem
+from tests.exercises.answers import assert_verdict, cases
+from tpucourse import head
+
+
+def printed(message):
+    return [float(figure) for figure in re.findall(r"([\d.]+)G", message)]
+
+
+def searched(job):
+    build, budget = job
+    return tpumem.largest(build, budget=budget).value
+
+
+def by_straight_line(job):
+    build, budget = job
+    near = searched(job)
+    low, high = (tpumem.profile(*build(n), cycles=False).needed_bytes for n in (near, near + 1))
+    return near + (budget - low) // (high - low)
+
+
+ANSWERS = {
+    "over-by": [
+        (lambda m: round(printed(m)[0] - printed(m)[1], 2), "correct", "must save"),
+        (lambda m: printed(m)[0], "wrong", "all that it needs"),
+        (lambda m: printed(m)[0] - 16, "wrong", "less than 16 GiB"),
+    ],
+    "largest-batch": [
+        (by_straight_line, "correct", "nothing had to crash"),
+        (lambda job: searched(job) + 1, "wrong", "does not fit"),
+        (lambda job: searched(job) // 2, "wrong", "the largest whole batch"),
+    ],
+    "evaluate-many": [
+        (
+            tpumem.unstack(lambda *a: head.loss(*a)[None], (0, None, 0), reduce="concat"),
+            "correct",
+            "batch 256",
+        ),
+        (tpumem.unstack(head.loss, (0, None, 0)), "wrong", "should have shape (8,)"),
+        (
+            jax.vmap(lambda h, w, t: head.loss(h[None], w, t[None]), (0, None, 0)),
+            "over budget",
+            "whole batch",
+        ),
+    ],
+}
+
+
+@cases(ANSWERS)
+def test_answer(exercise_id, answer, status, says):
+    assert_verdict(exercise_id, answer, status, says)

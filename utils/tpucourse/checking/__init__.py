@@ -1,0 +1,1 @@
+"""From an answer to a verdict. The notebook's `check` and the grader both use this."""

@@ -1,0 +1,195 @@
+"""The folder that grading writes: gradebooks for programs, and pages for people.
+
+A regrade replaces only what an earlier run wrote there.
+"""
+
+import hashlib
+import re
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any, get_args
+
+import jinja2
+from filelock import FileLock, Timeout
+from markupsafe import Markup
+
+from tpucourse.build import stored
+from tpucourse.build.assignments import Assignment
+from tpucourse.build.roster import Student
+from tpucourse.build.spreadsheets import csv_text
+from tpucourse.exercises.definition import Status, Verdict
+from tpucourse.grading.marks import OVERRIDES_TEMPLATE, WHOLE_LESSON, Mark
+from tpucourse.grading.runner import Finding
+from tpucourse.notebook.checks import verdict_html
+from tpumem.model import TpumemError
+
+STATE = ".state"
+OVERRIDES = "overrides.csv"
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters["points"] = "{:g}".format
+
+
+def grades_csv(marks: list[Mark]) -> str:
+    rows = [(m.student.id, m.lesson, m.score, m.max_score, m.status) for m in marks]
+    return csv_text([("student", "lesson", "score", "max_score", "status"), *rows])
+
+
+def grades_json(marks: list[Mark]) -> str:
+    rows = [
+        {
+            "student": mark.student.id,
+            **{name: getattr(mark, name) for name in ("lesson", "score", "max_score", "status")},
+            **{name: getattr(mark, name) for name in ("file", "late", "remarks", "doubts")},
+            "exercises": {
+                name: {"score": mark.earned(name), "status": found.status, "message": found.message}
+                for name, found in mark.findings.items()
+            },
+        }
+        for mark in marks
+    ]
+    return stored.dumps("grades", {"rows": rows})
+
+
+def canvas_csv(marks: list[Mark]) -> str:
+    """Canvas knows a student by the first of these that it can match: ID, SIS ids, name."""
+    counted = [mark for mark in marks if mark.counts and mark.assignment]
+    lessons = sorted({m.lesson: m.assignment for m in counted if m.assignment}.items())
+    scores = {(mark.student.id, mark.lesson): mark.score for mark in counted}
+    students = {mark.student.id: mark.student for mark in counted}
+    rows: list[list[str | float]] = [
+        [
+            "Student",
+            "ID",
+            "SIS User ID",
+            "SIS Login ID",
+            "Section",
+            *(a.canvas for _, a in lessons),
+        ],
+        ["Points Possible", "", "", "", "", *(a.max_score for _, a in lessons)],
+    ]
+    for s in students.values():
+        login = s.sis_login_id or ("" if s.canvas_id or s.sis_user_id else s.id)
+        own = [scores.get((s.id, lesson), "") for lesson, _ in lessons]
+        rows.append([s.name or s.id, s.canvas_id, s.sis_user_id, login, s.section, *own])
+    return csv_text(rows)
+
+
+def feedback_path(student: Student) -> str:
+    return f"feedback/{stored.file_name(student.id)}.html"
+
+
+def feedback_page(marks: list[Mark]) -> str:
+    """For one student. It holds nothing about any other, and needs no other file."""
+
+    def verdict(title: str, finding: Finding | None) -> Markup:
+        finding = finding or Finding("not attempted", "")
+        return Markup(verdict_html(title, Verdict(finding.status, finding.message)))
+
+    page = _TEMPLATES.get_template("feedback.html")
+    return page.render(marks=marks, verdict=verdict, whole_lesson=WHOLE_LESSON)
+
+
+def _reasons(findings: list[Finding]) -> list[list[str]]:
+    """The commonest messages, taking those that differ only in their figures as one."""
+    alike = defaultdict(list)
+    for finding in findings:
+        if finding.status not in ("correct", "not attempted"):
+            alike[re.sub(r"\d[\d.,]*", "#", finding.message)].append(finding.message)
+    return sorted(alike.values(), key=len, reverse=True)[:4]
+
+
+def _lesson_summary(assignment: Assignment, marks: list[Mark]) -> dict[str, Any]:
+    marks = [mark for mark in marks if mark.lesson == assignment.name]
+    scores = [mark.score for mark in marks if mark.counts and mark.status != "missing"] or [0]
+    exercises = []
+    for exercise in assignment.exercises:
+        findings = [m.findings[exercise.id] for m in marks if m.counts and m.findings]
+        counts = Counter(finding.status for finding in findings)
+        exercises.append({"title": exercise.title, "counts": counts, "reasons": _reasons(findings)})
+    return {
+        "assignment": assignment,
+        "mean": statistics.mean(scores),
+        "median": statistics.median(scores),
+        "states": Counter(mark.status for mark in marks).most_common(),
+        "exercises": exercises,
+    }
+
+
+def summary_page(marks: list[Mark]) -> str:
+    graded = {mark.lesson: mark.assignment for mark in marks if mark.assignment}
+    return _TEMPLATES.get_template("summary.html").render(
+        marks=marks,
+        lessons=[_lesson_summary(graded[name], marks) for name in sorted(graded)],
+        statuses=get_args(Status),
+        feedback_path=feedback_path,
+    )
+
+
+@contextmanager
+def claimed(out: Path, submissions: Path) -> Iterator[None]:
+    read, written = submissions.resolve(), out.resolve()
+    if written.is_relative_to(read) or any(
+        read.is_relative_to(written / n) for n in (STATE, "feedback")
+    ):
+        raise TpumemError(f"{out}: grading would write among the submissions; name another folder")
+    (out / STATE).mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(out / STATE / "lock", timeout=0):
+            yield
+    except Timeout as error:
+        raise TpumemError(f"{out}: another `tpumem grade` is writing there") from error
+
+
+def _texts(marks: list[Mark]) -> Iterator[tuple[str, str]]:
+    yield "grades.csv", grades_csv(marks)
+    yield "grades.json", grades_json(marks)
+    yield "canvas.csv", canvas_csv(marks)
+    yield "summary.html", summary_page(marks)
+    own = defaultdict(list)
+    for mark in marks:
+        own[feedback_path(mark.student)].append(mark)
+    for path, theirs in own.items():
+        yield path, feedback_page(theirs)
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def write_results(out: Path, marks: list[Mark], say: Callable[[str], None]) -> None:
+    ledger = out / STATE / "written.json"
+    before = stored.read(ledger, "ledger")["files"] if ledger.exists() else {}
+    ours = {
+        name
+        for name, was in before.items()
+        if (out / name).is_file() and _digest(out / name) == was
+    }
+    written = {}
+    for name, text in _texts(marks):
+        path = out / name
+        if (
+            path.exists()
+            and name not in ours
+            and path.read_bytes() != text.encode(errors="replace")
+        ):
+            spare = (path.with_stem(f"{path.stem}.edited-{n}") for n in count(1))
+            kept = path.rename(next(p for p in spare if not p.exists()))
+            say(f"{path} had been edited, and is now {kept.name}. Put changes in {OVERRIDES}.")
+        stored.write_text(path, text)
+        written[name] = _digest(path)
+    for name in ours - written.keys():
+        (out / name).unlink()
+    stored.write(ledger, "ledger", {"files": written})
+    if not (out / OVERRIDES).exists():
+        stored.write_text(out / OVERRIDES, OVERRIDES_TEMPLATE)

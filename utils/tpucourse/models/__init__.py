@@ -1,0 +1,1 @@
+"""The models that the lessons study, and their recorded profiles."""

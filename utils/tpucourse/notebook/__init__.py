@@ -1,0 +1,1 @@
+"""What a lesson calls: setup, checks, explorers and XProf."""

@@ -1,1 +1,0 @@
-"""What a Profile means. Everything here returns data and prints nothing."""

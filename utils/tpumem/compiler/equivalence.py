@@ -1,0 +1,155 @@
+"""Run programs on CPU devices, and compare their results. Sweeps and exercises both use this."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import export
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from tpumem.compiler import jax_internals
+from tpumem.compiler.lowering import ARRAY_TYPES, mesh_of
+from tpumem.model import TpumemError
+
+Axes = tuple[tuple[str, int], ...]
+
+_NOISE = 1e-7  # a gradient that is zero on paper comes out as rounding error
+
+
+class Checker:
+    """Runs programs on the same small arguments, and holds each against the reference."""
+
+    def __init__(self, small: Any, tolerance: float | None) -> None:
+        if not isinstance(small, tuple | list):
+            raise TpumemError("check is a tuple of small arrays, one for each argument")
+        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(small)):
+            raise TpumemError("check is run, so it needs arrays, not ShapeDtypeStructs")
+        self._small, self._tolerance = tuple(small), tolerance
+        self._reference: list[Any] = []
+
+    def difference(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], axes: Axes, *, is_reference: bool
+    ) -> str | None:
+        if not (is_reference or self._reference):
+            raise TpumemError("the reference did not run")
+        result = run_on_cpu(fn, args, self._small, axes)
+        if is_reference:
+            self._reference = [result]
+        return mismatch(result, self._reference[0], self._tolerance)
+
+
+@cache
+def _cpu_devices(count: int) -> list[Any]:
+    """JAX fixes its number of CPU devices when it starts, so more take a client of their own."""
+    return jax_internals.Global.CPU_CLIENT.get()(num_devices=count).devices()
+
+
+def run(fn: Callable[..., Any], args: Sequence[Any], timeout: float = math.inf) -> Any:
+    """`fn(*args)` as NumPy arrays. After a `TimeoutError` the program may still be running."""
+    quickly = {"xla_backend_optimization_level": 0}  # compiling takes longer than running
+    result = jax.jit(lambda *args: fn(*args), compiler_options=quickly)(*args)
+    deadline = time.monotonic() + timeout
+    while not all(leaf.is_ready() for leaf in jax.tree.leaves(result)):
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        time.sleep(0.005)
+    return jax.tree.map(_plain, result)
+
+
+def largest_error(got: np.ndarray, wanted: np.ndarray) -> tuple[float, float]:
+    """The largest difference, and the largest finite value of `wanted` to hold it against.
+
+    The difference is infinite if the arrays differ where one of them is not finite.
+    """
+    got, wanted = (x.astype(complex if np.iscomplexobj(x) else float) for x in (got, wanted))
+    differ = got != wanted
+    gaps = np.abs(got[differ] - wanted[differ])
+    gap = gaps.max(initial=0) if np.isfinite(gaps).all() else math.inf
+    return gap, np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+
+
+def run_on_cpu(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    small: tuple[Any, ...],
+    axes: Axes,
+) -> Any:
+    """`fn(*small)`, with `small` sharded as `args` are, over CPU devices in a mesh of `axes`."""
+    tree: Any
+    large, tree = jax.tree.flatten(args)
+    leaves, small_tree = jax.tree.flatten(small)
+    if tree != small_tree:
+        raise TpumemError("check must have the same structure as the arguments")
+    moving = [i for i, leaf in enumerate(leaves) if isinstance(leaf, ARRAY_TYPES)]
+    shapes = [
+        jax.ShapeDtypeStruct(
+            leaves[i].shape,
+            jax.dtypes.canonicalize_dtype(leaves[i].dtype, allow_extended_dtype=True),
+            sharding=large[i].sharding if mesh_of(large[i]) else None,
+        )
+        for i in moving
+    ]
+
+    def of_arrays(*arrays: Any) -> Any:
+        placed = dict(zip(moving, arrays, strict=True))
+        return fn(*tree.unflatten([placed.get(i, leaf) for i, leaf in enumerate(leaves)]))
+
+    # An export forgets its devices, so this works even if `fn` names the TPU mesh.
+    mesh = next(filter(None, map(mesh_of, large)), None)
+    with jax.set_mesh(mesh) if mesh else nullcontext():
+        exported = export.export(jax.jit(of_arrays), platforms=["cpu"])(*shapes)
+    sizes = dict(axes) or {"devices": 1}
+    grid = np.array(_cpu_devices(math.prod(sizes.values()))).reshape(*sizes.values())
+    cpus = Mesh(grid, tuple(sizes), axis_types=mesh.axis_types if mesh else None)
+    arrays = [
+        _put(leaves[i], NamedSharding(cpus, getattr(shape.sharding, "spec", PartitionSpec())))
+        for i, shape in zip(moving, shapes, strict=True)
+    ]
+    with jax.set_mesh(cpus):
+        return run(exported.call, arrays)
+
+
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _plain(leaf: Any) -> np.ndarray:
+    return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+
+
+def _put(leaf: Any, sharding: NamedSharding) -> Any:
+    array = jax.device_put(_plain(leaf), sharding)  # through the host: the clients differ
+    return (
+        jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else array
+    )
+
+
+def mismatch(result: Any, reference: Any, tolerance: float | None) -> str | None:
+    """In words, the first way in which `result` is not `reference`; `None` if there is none."""
+    structure: Any = jax.tree.structure(result)
+    if structure != jax.tree.structure(reference):
+        return "it returns a different structure"
+    pairs = zip(jax.tree.leaves_with_path(result), jax.tree.leaves(reference), strict=True)
+    for (path, got), wanted in pairs:
+        name = f"result{jax.tree_util.keystr(path)}"
+        if got.shape != wanted.shape:
+            return f"{name} has shape {got.shape}, not {wanted.shape}"
+        allowed = max(_rounding(got), _rounding(wanted)) if tolerance is None else tolerance
+        gap, scale = largest_error(got, wanted)
+        if math.isinf(gap):
+            return f"{name} is not finite, here or in the reference"
+        if gap > allowed * scale + _NOISE:
+            return f"{name} is off by {gap:.2g}, where the reference reaches {scale:.2g}"
+    return None
+
+
+def _rounding(array: np.ndarray) -> float:
+    if not jnp.issubdtype(array.dtype, jnp.inexact):
+        return 0
+    return 1e-4 if array.dtype.itemsize >= 4 else 2e-2

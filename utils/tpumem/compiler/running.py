@@ -1,0 +1,183 @@
+"""`tpumem.timeit` and `tpumem.capture`, which really run a function on the attached devices."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from tpumem.compiler import runtime
+from tpumem.compiler.lowering import mesh_of
+from tpumem.formats import devices
+from tpumem.formats.loading import describe, opened
+from tpumem.hlo.program import read_shape
+from tpumem.hlo.schema import HloProto
+from tpumem.model import Profile, TpumemError, duration, size
+
+
+@dataclass(frozen=True, repr=False)
+class Timing:
+    """Measured wall-clock times. They hold for `device` and say nothing about any other."""
+
+    runs: tuple[float, ...]  # seconds
+    first_seconds: float  # of the first call, which compiles
+    device: str  # "cpu", "TPU v5 lite" and so on
+    device_count: int = 1
+    peak_bytes: int | None = None  # since the process began, where the device keeps count
+
+    @property
+    def seconds(self) -> float:
+        """The median run."""
+        return statistics.median(self.runs)
+
+    @property
+    def spread(self) -> float:
+        """The slowest run less the fastest, as a share of the median."""
+        return (max(self.runs) - min(self.runs)) / self.seconds
+
+    def __repr__(self) -> str:
+        where = f"{self.device_count} × {self.device}" if self.device_count > 1 else self.device
+        text = (
+            f"{duration(self.seconds)}, measured on {where} (median of {len(self.runs)}, "
+            f"from {duration(min(self.runs))} to {duration(max(self.runs))})"
+        )
+        if self.peak_bytes is not None:
+            text += f"; device memory has peaked at {size(self.peak_bytes)} in this process"
+        return text
+
+
+def timeit(
+    fn: Callable[..., Any], /, *args: Any, repeats: int = 10, warmup: int = 1, **kwargs: Any
+) -> Timing:
+    """Run `fn(*args, **kwargs)` under `jax.jit` where its arguments are, and time it.
+
+    Compiling and moving the arguments to the device are not timed. If `fn` donates an argument,
+    each run gets a copy, so yours survives.
+
+        >>> x = jnp.ones((512, 512))
+        >>> len(timeit(lambda x: x @ x, x, repeats=5).runs)
+        5
+
+    Args:
+        repeats: how many runs to time.
+        warmup: how many to discard, after the one that compiles.
+    """
+    if not callable(fn):
+        raise TpumemError(f"the first argument must be a function, not a {type(fn).__name__}")
+    for name, n, least in (("repeats", repeats, 1), ("warmup", warmup, 0)):
+        if not isinstance(n, int) or n < least:
+            raise TpumemError(f"{name}={n!r}: it must be a whole number, {least} or more")
+    jitted: Any = fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    leaves = [_on_device(leaf) for leaf in leaves]
+    mesh = next(filter(None, map(mesh_of, leaves)), None)
+
+    def call(function: Callable[..., Any], given: list[Any]) -> tuple[float, Any]:
+        args, kwargs = jax.tree.unflatten(tree, jax.block_until_ready(given))
+        with jax.set_mesh(mesh) if mesh else nullcontext():
+            started = time.perf_counter()
+            result = jax.block_until_ready(function(*args, **kwargs))
+            return time.perf_counter() - started, result
+
+    tracing, traced = call(jitted.trace, leaves)
+    # Donation is by position among the arguments that are not static: see which copies it takes.
+    given = _copied(leaves, [bool(traced.donate_argnums)] * len(leaves))
+    first, result = call(jitted, given)
+    donated = [isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in given]
+    devices = _devices_of(result) or _devices_of(leaves) or {jax.devices()[0]}
+    del given, result
+    runs = [call(jitted, _copied(leaves, donated))[0] for _ in range(warmup + repeats)]
+    kind = next(iter(devices)).device_kind
+    return Timing(tuple(runs[warmup:]), tracing + first, kind, len(devices), _peak_bytes(devices))
+
+
+def _on_device(leaf: Any) -> Any:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        raise TpumemError(
+            "timeit runs the function, so it needs arrays, not ShapeDtypeStructs. "
+            "For a TPU that is not here, estimate the time with tpumem.cost"
+        )
+    return jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+
+def _copied(leaves: list[Any], chosen: list[bool]) -> list[Any]:
+    pairs = zip(leaves, chosen, strict=True)
+    return [leaf.copy() if copy and isinstance(leaf, jax.Array) else leaf for leaf, copy in pairs]
+
+
+def _devices_of(tree: Any) -> set[Any]:
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
+    return {device for array in arrays for device in array.sharding.addressable_devices}
+
+
+def _peak_bytes(devices: set[Any]) -> int | None:
+    peaks = [(device.memory_stats() or {}).get("peak_bytes_in_use") for device in devices]
+    return max(filter(None, peaks), default=None)
+
+
+def _outline(module: Any) -> set[tuple[str, str]]:
+    ops = (op for computation in module.computations for op in computation.instructions)
+    return {(op.name, read_shape(op.shape).brief) for op in ops}
+
+
+def _find_in_trace(run: Path, compiled: Any) -> Profile:
+    """A trace holds every program of the process, and several may have the same name."""
+    module = HloProto().module
+    executable = compiled.runtime_executable()
+    module.ParseFromString(executable.hlo_modules()[0].as_serialized_hlo_module_proto())
+    with opened(run) as (_, catalog):
+        named = [e.profile for run in catalog.runs() for e in run if e.module.name == module.name]
+    if not named:
+        raise TpumemError(f"the profiler did not record {module.name}; use tpumem.profile instead")
+    ours = _outline(module)
+    return min(named, key=lambda p: len(ours ^ _outline(HloProto.FromString(p.hlo_proto).module)))
+
+
+def capture(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    logdir: str | os.PathLike[str] | None = None,
+    **kwargs: Any,
+) -> Profile:
+    """Run `fn(*args, **kwargs)` once on the attached device, under `jax.profiler`, and load that.
+
+    The result names its device. A CPU's memory says little about a TPU's: for that, with or
+    without a TPU, use `tpumem.profile`.
+
+    Args:
+        fn: a function, or a `jax.jit`, whose donation and shardings are kept.
+        args: real arrays, since the function is run.
+        logdir: where to keep the trace for TensorBoard. By default it is not kept.
+    """
+    if not runtime.tpu_attached():  # JAX tries libtpu even so, which must not look for a host
+        for name, value in runtime.COMPILE_ONLY.items():
+            os.environ.setdefault(name, value)
+    import jax
+
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves((args, kwargs))):
+        raise TpumemError("capture runs the function, so it needs arrays; for shapes, use profile")
+    jitted: Any = fn if hasattr(fn, "lower") else jax.jit(fn)
+    compiled = jitted.lower(*args, **kwargs).compile()  # so that the trace is of the run alone
+    with tempfile.TemporaryDirectory(prefix="tpumem-") as scratch:
+        folder = Path(logdir or scratch).expanduser()
+        with jax.profiler.trace(folder):
+            jax.block_until_ready(jitted(*args, **kwargs))
+        traces = folder.glob("plugins/profile/*/*.xplane.pb")
+        profile = _find_in_trace(max(traces, key=lambda path: path.stat().st_mtime_ns), compiled)
+    device = compiled.runtime_executable().local_devices()[0]
+    if device.platform == "cpu":
+        profile = replace(profile, device=devices.CPU)
+    elif profile.device is None:
+        named = devices.named_tpu(device.device_kind) if device.platform == "tpu" else devices.GPU
+        profile = replace(profile, device=named)
+    return describe(profile)

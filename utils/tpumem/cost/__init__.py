@@ -1,0 +1,5 @@
+"""Cycles, traffic and time."""
+
+from tpumem.cost.estimate import cost
+
+__all__ = ["cost"]

@@ -1,0 +1,139 @@
+"""The ops that move data between devices: which devices, along which mesh axis, how much."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tpumem.hlo.replica_groups import Groups, iota_groups
+from tpumem.model import Op, Profile, Shape
+
+_OLD_NAMES = {"all-reduce": "CrossReplicaSum"}
+_CARRY_OPERANDS = ("all-gather-start", "collective-permute-start", "async-start")
+
+
+@dataclass(frozen=True)
+class Collective:
+    """`bytes` is the size of the result on one device, for one of its `executions`.
+
+    A loop whose trips the program does not fix counts once. `groups` is None where the source
+    does not list them; for a collective-permute it holds (source, target) pairs.
+    """
+
+    op: Op
+    kind: str
+    groups: Groups | None
+    mesh_axes: tuple[str, ...]
+    shape: Shape | None
+    bytes: int
+    executions: int = 1
+
+    @property
+    def old_name(self) -> str:
+        """What older TensorBoards call it: `CrossReplicaSum` for an all-reduce."""
+        return _OLD_NAMES.get(self.kind, self.kind.title().replace("-", ""))
+
+    @property
+    def total_bytes(self) -> int:
+        return self.bytes * self.executions
+
+    @property
+    def group_size(self) -> int | None:
+        return len(self.groups[0]) if self.groups else None
+
+    @property
+    def listed(self) -> str | None:
+        """The groups written out: `{{0,4},{1,5},{2,6},{3,7}}`."""
+        if not self.groups:
+            return None
+        return "{" + ",".join("{" + _joined(group) + "}" for group in self.groups) + "}"
+
+    @property
+    def iota(self) -> str | None:
+        """The same in XLA's short form, `[4,2]<=[2,4]T(1,0)`, if they have one."""
+        return _iota(self.groups) if self.groups and self.kind != "collective-permute" else None
+
+
+def collectives(profile: Profile) -> tuple[Collective, ...]:
+    """Every collective in program order; of an error message, those whose buffers it lists."""
+    ops = profile.ops if profile.has_program else _producers(profile)
+    trips = {op.name: op.trips for op in ops if op.trips is not None}
+    axes: dict[Groups | None, tuple[str, ...]] = {}
+    found = []
+    for op, shape in _transfers(ops):
+        groups, kind = op.replica_groups, op.collective or ""
+        if groups not in axes:
+            axes[groups] = _mesh_axes(groups, profile.mesh)
+        executions = math.prod(trips.get(name, 1) for name in op.inside)
+        n_bytes = shape.bytes if shape else 0
+        found.append(Collective(op, kind, groups, axes[groups], shape, n_bytes, executions))
+    return tuple(found)
+
+
+def _transfers(ops: tuple[Op, ...]) -> Iterable[tuple[Op, Shape | None]]:
+    """The op that begins each transfer, and its result.
+
+    A v5e spreads one over several fusions: a start, steps that ride on other ops, and a done.
+    """
+    found: dict[str, tuple[Op, Shape | None]] = {}
+    part_of: dict[str, Op] = {}
+    for op in ops:
+        begun = next((part_of[name] for name in op.operands if name in part_of), None)
+        if op.name.startswith("async-collective-done") and begun:
+            found[begun.name] = begun, op.shape
+        elif begun and (op.opcode == "get-tuple-element" or _continues(op, begun)):
+            part_of[op.name] = begun
+        elif op.collective:
+            found[op.name] = op, _result(op)
+            if op.name.startswith("async-collective-start"):
+                part_of[op.name] = op
+    return found.values()
+
+
+def _continues(op: Op, begun: Op) -> bool:
+    same = (op.collective, op.replica_groups) == (begun.collective, begun.replica_groups)
+    return same and op.opcode == "fusion" and not op.name.startswith("async-collective-start")
+
+
+def _producers(profile: Profile) -> tuple[Op, ...]:
+    return tuple({buffer.op.name: buffer.op for buffer in profile.buffers}.values())
+
+
+def _result(op: Op) -> Shape | None:
+    carries = op.opcode in _CARRY_OPERANDS or op.name.startswith("async-collective-start")
+    if carries and op.shape and len(op.shape.elements) > 1:
+        return op.shape.elements[1]
+    return op.shape
+
+
+def _mesh_axes(groups: Groups | None, mesh: tuple[tuple[str, int], ...]) -> tuple[str, ...]:
+    """The axes along which a group's members differ. Ids count through the mesh row by row."""
+    names, stride = [], math.prod(n for _, n in mesh)
+    for name, n in mesh:
+        stride //= n
+        if any(len({i // stride % n for i in group}) > 1 for group in groups or ()):
+            names.append(name)
+    return tuple(names)
+
+
+def _iota(groups: Groups) -> str | None:
+    if len(set(map(len, groups))) > 1:
+        return None
+    ids = [i for group in groups for i in group]
+    runs: list[tuple[int, int]] = []  # (stride, length), from the slowest-varying to the fastest
+    block = 1
+    while block < len(ids):
+        n = 2
+        while n * block < len(ids) and ids[n * block] == n * ids[block]:
+            n += 1
+        runs.insert(0, (ids[block], n))
+        block *= n
+    by_stride = sorted(runs, reverse=True)
+    reshape, order = [n for _, n in by_stride], [by_stride.index(run) for run in runs]
+    if not runs or block != len(ids) or iota_groups(len(groups[0]), reshape, order) != groups:
+        return None
+    transposed = f"T({_joined(order)})" if order != sorted(order) else ""
+    return f"[{len(groups)},{len(groups[0])}]<=[{_joined(reshape)}]{transposed}"
+
+
+def _joined(numbers: tuple[int, ...] | list[int]) -> str:
+    return ",".join(map(str, numbers))

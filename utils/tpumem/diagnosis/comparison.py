@@ -1,0 +1,103 @@
+"""`tpumem.compare`: what a change did to the peak."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tpumem.diagnosis.evidence import Evidence, named
+from tpumem.model import Buffer, Profile, Summary, listing, printable, require_profile, size
+
+_MENTION = 0.02  # of the peak
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Summary):
+    """A ratio is before over after, so 2.0 means halved; it is None if a figure is unknown.
+
+    `went` holds the buffers at the first peak that have no like at the second, and `came` the
+    reverse, largest first. Like means of one kind and shape, since names differ between compiles.
+    """
+
+    before: Profile
+    after: Profile
+    peak_ratio: float | None
+    temp_ratio: float | None
+    went: tuple[Buffer, ...]
+    came: tuple[Buffer, ...]
+    sentences: tuple[str, ...]
+
+
+def compare(before: Profile, after: Profile) -> Comparison:
+    """Hold two profiles against each other. `tpumem.plot` draws the result on one scale."""
+    require_profile("compare", before)
+    require_profile("compare", after)
+    old, new = ([life.buffer for life in Evidence.of(p).at_peak] for p in (before, after))
+    went, came = tuple(_unmatched(old, new)), tuple(_unmatched(new, old))
+    said = [
+        _change("The peak", "s", before.peak_bytes, after.peak_bytes)
+        or "The peaks cannot be compared: a source does not give one.",
+        _change("Temporaries", "", before.temp_bytes, after.temp_bytes),
+        _fit(before, after),
+        _moved("Gone from the peak", went, before),
+        _moved("New at the peak", came, after),
+    ]
+    return Comparison(
+        before,
+        after,
+        peak_ratio=_ratio(before.peak_bytes, after.peak_bytes),
+        temp_ratio=_ratio(before.temp_bytes, after.temp_bytes),
+        went=went,
+        came=came,
+        sentences=tuple(printable(sentence) for sentence in said if sentence),
+    )
+
+
+def _ratio(before: int | None, after: int | None) -> float | None:
+    if before is None or after is None:
+        return None
+    return 1.0 if before == after else before / after if after else math.inf
+
+
+def _unmatched(these: list[Buffer], those: list[Buffer]) -> Iterator[Buffer]:
+    def likeness(buffer: Buffer) -> tuple[str, str, int]:
+        return buffer.kind, buffer.shape.brief if buffer.shape else "", buffer.bytes
+
+    spare = Counter(map(likeness, those))
+    for buffer in these:
+        spare[likeness(buffer)] -= 1
+        if spare[likeness(buffer)] < 0:
+            yield buffer
+
+
+def _change(subject: str, s: str, before: int | None, after: int | None) -> str | None:
+    if before is None or after is None:
+        return None
+    if size(before) == size(after):
+        return f"{subject} stay{s} at {size(after)}."
+    low, high = sorted((before, after))
+    verb, way = ("fall", "lower") if after < before else ("rise", "higher")
+    by = (
+        f"{high / low:.1f}×"
+        if low and high >= 1.2 * low
+        else f"{abs(after / (before or 1) - 1):.1%}"
+    )
+    change = f"{subject} {verb}{s} from {size(before)} to {size(after)}"
+    return f"{change}, {by} {way}." if low > 0 else f"{change}."
+
+
+def _fit(before: Profile, after: Profile) -> str | None:
+    if after.fits is False:
+        still = "still " if before.fits is False else ""
+        return f"The program {still}does not fit."
+    return "The program now fits." if after.fits and before.fits is False else None
+
+
+def _moved(heading: str, buffers: tuple[Buffer, ...], profile: Profile) -> str | None:
+    alike = Counter((named(buffer), buffer.bytes) for buffer in buffers)
+    said = [
+        f"{count} × {name} ({size(count * n_bytes)})" if count > 1 else f"{name} ({size(n_bytes)})"
+        for (name, n_bytes), count in sorted(alike.items(), key=lambda kv: -kv[0][1] * kv[1])
+        if count * n_bytes >= _MENTION * (profile.peak_bytes or 0)
+    ]
+    return f"{heading}: {listing(said)}." if said else None

@@ -1,0 +1,269 @@
+"""`tpumem.diagnose`: why the peak is as high as it is, in sentences that need no HLO."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tpumem.cost.collectives import Collective
+from tpumem.diagnosis.evidence import (
+    Composition,
+    Evidence,
+    composition,
+    mesh_axes,
+    named,
+    spelled,
+    where,
+)
+from tpumem.diagnosis.lifetimes import Lifetime, Region
+from tpumem.diagnosis.remedies import Remedy, remedies
+from tpumem.diagnosis.spike import Spike, Tower, typical_bytes, writer
+from tpumem.model import Profile, Summary, counted, listing, printable, require_profile, size
+
+_MENTION = 0.01  # of the peak; smaller parts are left to the data
+_BIG = 0.1
+_DOES = {
+    "all-reduce": "adds up an array across cores",
+    "all-gather": "gives every core the whole of a split array",
+    "reduce-scatter": "adds up an array across cores and leaves each a part",
+    "all-to-all": "splits an array over cores along another axis",
+    "collective-permute": "sends an array from one core to another",
+}
+_PASS_NAMES = {"forward": "forward pass", "backward": "backward pass", "update": "update"}
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis(Summary):
+    """Findings as data, and as the `sentences` that printing it shows.
+
+    Attributes:
+        over_bytes: how far over capacity the program is; 0 if it fits, None if that is unknown.
+        spike: None for a flat profile, and for a source with no curve.
+        lifetimes: the buffers at the peak, largest first, each with why it is alive.
+        towers: the peak and the next high points, highest first.
+        remedies: what to try, the largest estimated saving first.
+    """
+
+    fits: bool | None
+    over_bytes: int | None
+    spike: Spike | None
+    composition: Composition
+    lifetimes: tuple[Lifetime, ...]
+    towers: tuple[Tower, ...]
+    regions: tuple[Region, ...]
+    collectives: tuple[Collective, ...]
+    remedies: tuple[Remedy, ...]
+    sentences: tuple[str, ...]
+
+
+def diagnose(profile: Profile) -> Diagnosis:
+    """Explain a profile from any source. What the source lacks is said, and the rest is given."""
+    require_profile("diagnose", profile)
+    evidence = Evidence.of(profile)
+    parts, changes = composition(profile, evidence.at_peak), remedies(evidence)
+    said = [*_findings(evidence, parts), *map(str, changes), *profile.notes]
+    return Diagnosis(
+        fits=profile.fits,
+        over_bytes=evidence.over_bytes,
+        spike=evidence.spike,
+        composition=parts,
+        lifetimes=tuple(evidence.at_peak),
+        towers=evidence.towers,
+        regions=evidence.regions,
+        collectives=evidence.collectives,
+        remedies=changes,
+        sentences=tuple(printable(sentence) for sentence in said if sentence),
+    )
+
+
+def verdict(profile: Profile) -> str:
+    """Whether the program fits, or by how much it is over."""
+    peak, needed, capacity = profile.peak_bytes, profile.needed_bytes, profile.capacity_bytes
+    if peak is None or needed is None:
+        refused = "The program ran out of memory, and the" if profile.out_of_memory else "The"
+        return f"{refused} source does not give its peak."
+    if not capacity or not profile.device:
+        refused = "The program ran out of memory. " if profile.out_of_memory else ""
+        return f"{refused}The peak is {size(peak)}. The source does not give the device's capacity."
+    device = profile.device
+    core = f"one core of a {device.name}" if device.generation and device.count else "one device"
+    if needed > capacity:
+        return (
+            f"The program does not fit: it needs {size(needed)}, which is "
+            f"{size(needed - capacity)} more than the {size(capacity)} on {core}."
+        )
+    outcome = "ran out of memory, although" if profile.out_of_memory else "fits:"
+    return f"The program {outcome} its peak is {size(peak)} of the {size(capacity)} on {core}."
+
+
+def outline(evidence: Evidence) -> str | None:
+    """Whether the curve is spiky or flat."""
+    spike, curve = evidence.spike, evidence.profile.curve
+    if spike:
+        return (
+            f"There is a spike at {_positions(spike.start, spike.end)} of the program's "
+            f"{len(curve)} ops: memory rises from a typical {size(spike.typical_bytes)} to "
+            f"{size(spike.bytes)}."
+        )
+    if not curve:
+        return None
+    typical = typical_bytes(curve)
+    if typical >= 0.9 * max(curve):
+        return "There is no spike: memory stays near its peak for most of the program."
+    ratio = max(curve) / max(typical, 1)
+    return f"There is no spike: the peak is only {ratio:.1f}× the typical {size(typical)}."
+
+
+def _findings(evidence: Evidence, parts: Composition) -> Iterator[str | None]:
+    yield verdict(evidence.profile)
+    yield outline(evidence)
+    yield from _buffers(evidence)
+    yield _next_peak(evidence)
+    yield _composition_sentence(evidence, parts)
+    yield _regions(evidence.regions)
+    yield _traffic(evidence)
+
+
+def _positions(start: int, end: int) -> str:
+    return f"position {start}" if start == end else f"positions {start} to {end}"
+
+
+def _buffers(evidence: Evidence) -> Iterator[str | None]:
+    top, has_curve = evidence.culprit, bool(evidence.profile.curve)
+    if top is None:
+        return
+    buffer, what = top.buffer, "buffer" if top == evidence.at_peak[0] else "temporary"
+    subject = f"The largest {what} {'at the peak' if has_curve else 'listed'}"
+    subject = "The spike's main buffer" if evidence.spike else subject
+    line = f": {buffer.source.text}" if buffer.source and buffer.source.text else "."
+    yield (
+        f"{subject} is {buffer.label}, "
+        f"{f'{spelled(buffer.shape)}, ' if buffer.shape else ''}{size(buffer.bytes)}"
+        f"{where(buffer, ', from ')}{line}"
+    )
+    if collective := writer(buffer, evidence.collectives):
+        yield f"It is the result of {_collective(collective)}."
+    if has_curve:
+        yield _why_alive(top)
+    others = [life for life in evidence.at_peak if life.chain is not top.chain]
+    twins = sum(life.dims == top.dims and life.bytes == top.bytes for life in others)
+    big = [life for life in others if life.bytes >= _BIG * evidence.total_bytes]
+    if twins >= max(2, len(big)) and twins * top.bytes >= _BIG * evidence.total_bytes:
+        yield f"Beside it stand {twins} more of the same shape, {size(twins * top.bytes)} in all."
+    elif big:
+        beside = [f"{named(life.buffer)}, {size(life.bytes)}{_role(life)}" for life in big[:3]]
+        yield f"Beside it {'stands' if len(big) == 1 else 'stand'} {'; '.join(beside)}."
+
+
+def _role(lifetime: Lifetime) -> str:
+    roles = {
+        "argument": ", an argument",
+        "output": ", an output",
+        "constant": ", a constant",
+        "saved": ", saved for the backward pass",
+        "loop": ", held by a loop",
+    }
+    return roles.get(lifetime.reason, "")
+
+
+def _why_alive(life: Lifetime) -> str:
+    if not life.is_temporary:
+        return f"It is {_role(life).removeprefix(', ')}, so it is in memory from start to end."
+    if life.stacked:
+        made = f"It is filled by a loop, a slice on each of {life.dims[0]} trips,"
+    elif len(life.chain) > 1:
+        again = listing([buffer.op.name for buffer in life.chain[1:]], most=3)
+        made = (
+            f"It is written at position {life.start} by {life.producer.name}, "
+            f"overwritten in place by {again},"
+        )
+    else:
+        made = f"It is written at position {life.start}"
+    user = life.last_user
+    if life.reason == "saved":
+        last = f" ({user.name})" if user else ""
+        return (
+            f"{made} and kept until position {life.end}, because the backward pass reads it{last}."
+        )
+    if life.reason == "loop":
+        return f"{made} and kept until position {life.end}, because every trip of a loop uses it."
+    return (
+        f"{made} and kept until {f'{user.name} reads it at ' if user else ''}position {life.end}."
+    )
+
+
+def _collective(collective: Collective) -> str:
+    kind, groups = collective.kind, collective.groups
+    text = _kind(collective)
+    text += f", which {_DOES[kind]}" if kind in _DOES else ""
+    if not groups:
+        return text
+    if sum(map(len, groups)) <= 16:
+        text += f". The groups of cores are {collective.listed}"
+    else:
+        text += f". It runs in {counted(len(groups), 'group')} of {len(groups[0])} cores"
+    text += f", also written {collective.iota}" if collective.iota else ""
+    return text + _along(collective)
+
+
+def _kind(collective: Collective) -> str:
+    article = "an" if collective.kind.startswith("a") else "a"
+    return f"{article} {collective.kind} ({collective.old_name} in old profiles)"
+
+
+def _along(collective: Collective) -> str:
+    return f", along {mesh_axes(collective.mesh_axes)}" if collective.mesh_axes else ""
+
+
+def _next_peak(evidence: Evidence) -> str | None:
+    if evidence.spike is None:
+        return None
+    if len(evidence.towers) == 1:
+        return "There is no second peak behind it."
+    tower = evidence.towers[1]
+    brief = [life for life in tower.lifetimes if tower.start <= life.start or life.end <= tower.end]
+    known = brief and evidence.profile.has_program
+    cause = f", with {named(brief[0].buffer)}{where(brief[0].buffer, ' from ')}" if known else ""
+    return f"The next peak behind it is {size(tower.bytes)}, at position {tower.position}{cause}."
+
+
+def _composition_sentence(evidence: Evidence, parts: Composition) -> str | None:
+    if not evidence.at_peak:
+        return None
+    least = _MENTION * evidence.total_bytes
+    said = [f"{size(n)} of {what}" for what, n in parts.parts.items() if n >= least]
+    subject = "The list" if evidence.profile.peak_bytes is None else "The peak"
+    text = f"{subject} is made of {listing(said, most=7)}."
+    if parts.fragmentation > least:
+        text += f" Gaps between buffers (fragmentation) add {size(parts.fragmentation)}."
+    return text if said else None
+
+
+def _regions(regions: tuple[Region, ...]) -> str | None:
+    passes = [f"{_PASS_NAMES[r.kind]} {r.start} to {r.end}" for r in regions if r.kind != "loop"]
+    loops = [
+        f"{r.start} to {r.end}{f' ({r.trips} trips)' if r.trips else ''}"
+        for r in regions
+        if r.kind == "loop"
+    ]
+    said = []
+    if passes:
+        said.append(f"By position: {listing(passes)}.")
+    if loops:
+        subject = "A loop covers" if len(loops) == 1 else "Loops cover"
+        said.append(f"{subject} positions {listing(loops)}.")
+    return " ".join(said) or None
+
+
+def _traffic(evidence: Evidence) -> str | None:
+    found = evidence.collectives
+    if not found or not evidence.profile.has_program:
+        return None
+    largest = max(found, key=lambda collective: collective.total_bytes)
+    total = size(sum(collective.total_bytes for collective in found))
+    told = evidence.culprit is not None and evidence.culprit.buffer.op.name == largest.op.name
+    which = f"{_kind(largest)}{where(largest.op, ' at ')}{_along(largest)}"
+    which = f"the {largest.kind} above" if told else which
+    share = "All of it" if len(found) == 1 else f"The largest share, {size(largest.total_bytes)},"
+    return (
+        f"Collectives, the ops that move data between cores, deliver {total} to each core in one "
+        f"run. {share} is from {which}."
+    )

@@ -1,0 +1,213 @@
+"""Where the passes and loops lie in program order, and how long each buffer is alive, and why."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
+from typing import Literal
+
+from tpumem.model import HBM, Buffer, Op, Profile
+
+Phase = Literal["forward", "backward", "update"]
+
+_PHASES: tuple[Phase, ...] = ("forward", "backward", "update")
+_PLUMBING = re.compile(r"^p?jit\([^/]*|\w+\(|\)|\b(while|body|closed_call|checkpoint|shard_map)\b")
+
+Reason = Literal["argument", "output", "constant", "saved", "loop", "waiting"]
+
+
+@dataclass(frozen=True)
+class Region:
+    """Positions `start` to `end`, both included. A loop's body is on the axis once.
+
+    A loop's `name` is the named scope around it, or else the name of its `while` op.
+    """
+
+    kind: Literal["forward", "backward", "update", "loop"]
+    start: int
+    end: int
+    trips: int | None = None
+    name: str = ""
+
+    @property
+    def label(self) -> str:
+        """A few words for a picture: `backward`, or `loop ×12`."""
+        return self.kind if self.trips is None else f"loop ×{self.trips}"
+
+
+def phase(op: Op) -> Phase | None:
+    """What an op's own scope says. JAX writes `jvp(` under `grad`, and `transpose(` going back."""
+    if "transpose(" in op.scope:
+        return "backward"
+    if "jvp(" in op.scope:
+        return "forward"
+    return "update" if "/" in op.scope and op.opcode != "parameter" else None
+
+
+def regions(profile: Profile) -> tuple[Region, ...]:
+    """The passes, which cover the axis end to end, and then the outermost loops.
+
+    A program that takes no gradient has no passes, nor has one that takes it inside a loop.
+    """
+    if not profile.has_program:
+        return ()
+    loops = [(at, op) for at, op in enumerate(profile.ops) if op.opcode == "while"]
+    return (*_passes(profile.ops, {op.name: op for _, op in loops}), *_outermost(loops))
+
+
+def _outermost(loops: list[tuple[int, Op]]) -> Iterator[Region]:
+    names = {op.name for _, op in loops}
+    for position, op in loops:
+        if op.first is not None and names.isdisjoint(op.inside):
+            name = "/".join(filter(None, _PLUMBING.sub("", op.scope).split("/")))
+            yield Region("loop", op.first, position, op.trips, name or op.name)
+
+
+def _votes(ops: tuple[Op, ...], loops: dict[str, Op]) -> Iterator[Phase | None]:
+    """Each op's phase. A loop's ops all vote as the loop does, so that no cut falls inside it."""
+    for inside, run in groupby(ops, attrgetter("inside")):
+        loop = next((loops[name] for name in inside if name in loops), None)
+        voters = list(run)
+        yield from [phase(loop)] * len(voters) if loop else map(phase, voters)
+
+
+def _passes(ops: tuple[Op, ...], loops: dict[str, Op]) -> Iterator[Region]:
+    """The scheduler interleaves the passes, so cut where the most ops end up in their own."""
+    forward = backward = update = 0  # votes so far
+    turn = lead = backward_at_turn = 0  # the first cut goes where forward leads backward the most
+    best, cuts = None, (0, 0)
+    for at, vote in enumerate(_votes(ops, loops), start=1):
+        if vote == "forward":
+            forward += 1
+        elif vote == "backward":
+            backward += 1
+        elif vote == "update":
+            update += 1
+        if forward - backward >= lead:
+            turn, lead, backward_at_turn = at, forward - backward, backward
+        right = lead + backward - update  # ops in their own pass, less all that vote for update
+        if backward > backward_at_turn and (best is None or right >= best):
+            best, cuts = right, (turn, at)
+    if best is None:
+        return
+    edges = (0, *cuts, len(ops))
+    for kind, start, stop in zip(_PHASES, edges, edges[1:], strict=False):
+        if start < stop:
+            yield Region(kind, start, stop - 1, name=kind)
+
+
+@dataclass(frozen=True)
+class Lifetime:
+    """One stretch of memory, from the op that first writes it to the last op that reads it.
+
+    Attributes:
+        buffer: the member of `chain` that it is named for: a collective's, if there is one.
+        chain: the buffers that overwrite each other in place in these bytes, in order.
+        reason: why it is still alive. "saved" is an activation kept for the backward pass,
+            "loop" is held through every trip of `loop`, and "waiting" only awaits `last_user`.
+        loop: the outermost loop that runs, from start to end, while it is alive and uses it.
+        stacked: whether a loop fills it, one slice a trip.
+    """
+
+    buffer: Buffer
+    chain: tuple[Buffer, ...]
+    last_user: Op | None
+    reason: Reason
+    loop: Op | None = None
+    stacked: bool = False
+
+    @property
+    def start(self) -> int:
+        return self.chain[0].start
+
+    @property
+    def end(self) -> int:
+        return self.chain[-1].end
+
+    @property
+    def bytes(self) -> int:
+        return self.buffer.bytes
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        return self.buffer.shape.dims if self.buffer.shape else ()
+
+    @property
+    def producer(self) -> Op:
+        return self.chain[0].op
+
+    @property
+    def is_temporary(self) -> bool:
+        return self.buffer.kind == "temporary"
+
+
+class Lifetimes:
+    """The HBM lifetimes of a profile."""
+
+    def __init__(self, profile: Profile, regions: tuple[Region, ...] = ()) -> None:
+        self._profile = profile
+        self._ops = {op.name: op for op in profile.ops}
+        self._turn = next((r.start for r in regions if r.kind == "backward"), None)
+        self._described: dict[tuple[int, int], Lifetime] = {}
+        self.chains = _chains(profile)
+
+    def at(self, position: int | None) -> list[Lifetime]:
+        """Those alive at `position`, largest first. `None` stands for all that an error lists."""
+        alive = []
+        for number, chain in enumerate(self.chains):
+            if position is None or chain[0].start <= position <= chain[-1].end:
+                key = number, (position or 0) if len(chain) > 1 else 0  # which member is live
+                if key not in self._described:
+                    self._described[key] = self._describe(chain, key[1])
+                alive.append(self._described[key])
+        return sorted(alive, key=lambda lifetime: -lifetime.bytes)
+
+    def _describe(self, chain: tuple[Buffer, ...], position: int) -> Lifetime:
+        def rank(buffer: Buffer) -> tuple[bool, bool]:
+            reserves = buffer.opcode in ("custom-call", "broadcast") and buffer is chain[0]
+            return not reserves, buffer.start <= position <= buffer.end
+
+        buffer = next((part for part in chain if part.op.collective), None) or max(chain, key=rank)
+        user = self._ops.get(chain[-1].last_user or "")
+        loop = self._loop(chain, user)
+        dims = buffer.shape.dims if buffer.shape else ()
+        filled = loop is not None and any(loop.name in part.op.inside for part in chain)
+        stacked = loop is not None and filled and dims[:1] == (loop.trips,)
+        reason: Reason = "loop" if loop else "waiting"
+        if buffer.kind != "temporary":
+            reason = buffer.kind
+        elif self._is_saved(buffer, chain, user):
+            reason = "saved"
+        return Lifetime(buffer, chain, user, reason, loop, stacked)
+
+    def _loop(self, chain: tuple[Buffer, ...], user: Op | None) -> Op | None:
+        users = [part.op for part in chain] + ([user] if user else [])
+        for name in (name for op in users for name in op.inside):
+            loop = self._ops.get(name)
+            if loop and loop.opcode == "while" and chain[0].start <= (loop.first or 0):
+                return loop
+        return None
+
+    def _is_saved(self, buffer: Buffer, chain: tuple[Buffer, ...], user: Op | None) -> bool:
+        made = phase(buffer.op) if buffer.op.collective else phase(chain[0].op) or phase(buffer.op)
+        if made == "forward" and user and phase(user) == "backward":
+            return True
+        # Copies have no scope, and a fusion has that of only one of its parts.
+        crosses = self._turn is not None and chain[0].start < self._turn <= chain[-1].end
+        return crosses and made in ("forward", None) and not (user and phase(user) == "forward")
+
+
+def _chains(profile: Profile) -> list[tuple[Buffer, ...]]:
+    in_hbm = [buffer for buffer in profile.buffers if buffer.memory_space == HBM]
+    if not profile.curve or len({buffer.storage for buffer in profile.buffers}) == 1:
+        return [(buffer,) for buffer in in_hbm]  # the source does not say what shares bytes
+    storages: dict[int, list[list[Buffer]]] = defaultdict(list)
+    for buffer in sorted(in_hbm, key=lambda buffer: buffer.start):
+        chains = storages[buffer.storage]
+        if chains and chains[-1][-1].end + 1 == buffer.start:
+            chains[-1].append(buffer)
+        else:
+            chains.append([buffer])
+    return [tuple(chain) for chains in storages.values() for chain in chains]

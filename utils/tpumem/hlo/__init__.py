@@ -1,0 +1,1 @@
+"""An HloProto, or its text, to the ops and buffers of a Profile."""

@@ -1,0 +1,111 @@
+"""An HloProto, which is a compiled module with its buffer assignment, to a Profile."""
+
+from collections.abc import Iterable, Mapping
+from itertools import accumulate
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from tpumem.hlo.buffers import Assignment, in_hbm, is_resident
+from tpumem.hlo.program import LineText, Program, read_cycles
+from tpumem.hlo.schema import HloProto, messages
+from tpumem.model import HBM, Buffer, FormatError, Profile
+
+_REPLICATED, _TILED = 0, 3  # Sharding.type
+_ShardedProto = messages(
+    "shardings",
+    {
+        "HloProto": "module=1:Module",
+        "Module": "computations=3:*Computation entry_id=6:int64",
+        "Computation": "instructions=2:*Instruction id=5:int64",
+        "Instruction": "name=1:string opcode=2:string sharding=40:Sharding",
+        "Sharding": "type=1:int32 tiles=3:*int64 last_axis_repeats=6:bool named=14:bytes",
+    },
+)["HloProto"]
+
+
+class NoAssignmentError(FormatError):
+    """The program was dumped before the compiler assigned its buffers."""
+
+
+def parse_hlo_proto(data: bytes) -> Any:
+    try:
+        proto = HloProto.FromString(data)
+    except (DecodeError, UnicodeDecodeError) as error:
+        raise FormatError("not an HloProto, or a damaged or truncated one") from error
+    if not proto.module.computations:
+        raise FormatError("not an HloProto: there is no program in it")
+    return proto
+
+
+def live_bytes(buffers: Iterable[Buffer], positions: int) -> tuple[int, ...]:
+    """The HBM curve: the sum of the live buffers at each position."""
+    steps = [0] * (positions + 1)
+    for buffer in buffers:
+        if buffer.memory_space == HBM:
+            steps[buffer.start] += buffer.bytes
+            steps[buffer.end + 1] -= buffer.bytes
+    return tuple(accumulate(steps[:-1]))
+
+
+def read_hlo_proto(
+    data: bytes,
+    cycles: Mapping[str, int] | None = None,
+    line_text: LineText = lambda file, line: "",
+    **known: Any,
+) -> Profile:
+    """Read a serialized HloProto.
+
+    Args:
+        cycles: estimates by op name, where they were not written into the module itself.
+        line_text: gives the text of a source line, from its file and number.
+        known: fields of the Profile that an HloProto does not hold, such as `device`.
+    """
+    proto = parse_hlo_proto(data)
+    if not proto.assignment.allocations:
+        raise NoAssignmentError(
+            "the program has no buffer assignment; in an XLA dump only "
+            "*after_optimizations.hlo.pb and *buffer-assignment.txt have one"
+        )
+    try:
+        if not cycles and b"estimated_cycles" in data:
+            cycles = read_cycles(proto.module)
+        program = Program(proto.module, cycles or {}, line_text)
+        buffers = tuple(Assignment(program, proto.assignment).buffers())
+        curve = live_bytes(buffers, len(program.ops))
+        peak = max(curve)
+    except (LookupError, ValueError, RecursionError, ZeroDivisionError) as error:
+        raise FormatError("a damaged HloProto: it refers to parts that it lacks") from error
+    held = in_hbm(proto.assignment)
+    return Profile(
+        module=proto.module.name,
+        buffers=buffers,
+        ops=tuple(program.ops),
+        curve=curve,
+        peak_bytes=peak,
+        temp_bytes=sum(a.size for a in held if not is_resident(a)),
+        fragmentation_bytes=max(0, sum(a.size for a in held) - peak),
+        hlo_proto=data,
+        **known,
+    )
+
+
+def argument_copies(hlo_proto: bytes, devices: int | None) -> dict[str, int]:
+    """How many devices hold the same part of each argument, by op name.
+
+    An argument that is whole on every device is left out if `devices` is None.
+    """
+    try:
+        module = _ShardedProto.FromString(hlo_proto).module
+    except DecodeError:
+        return {}
+    entry = (i for c in module.computations if c.id == module.entry_id for i in c.instructions)
+    copies = {}
+    for op in entry:
+        if op.opcode != "parameter" or not op.HasField("sharding") or op.sharding.named:
+            continue
+        if op.sharding.type == _REPLICATED and devices:
+            copies[op.name] = devices
+        elif op.sharding.type == _TILED and op.sharding.last_axis_repeats and op.sharding.tiles:
+            copies[op.name] = op.sharding.tiles[-1]
+    return copies

@@ -1,0 +1,67 @@
+"""Sizes, times and lists as people read them, and how a result shows itself."""
+
+from collections.abc import Sequence
+from typing import Any
+
+# Powers of 1024, which is how the compiler counts.
+KiB = 1024
+MiB = 1024**2
+GiB = 1024**3
+
+
+def size(n_bytes: float) -> str:
+    """Bytes as people read them: `size(3305111552)` is `'3.08 GiB'`."""
+    if abs(n_bytes) >= GiB:
+        return f"{n_bytes / GiB:.2f} GiB"
+    if abs(n_bytes) >= MiB:
+        return f"{n_bytes / MiB:.1f} MiB"
+    if abs(n_bytes) >= KiB:
+        return f"{n_bytes / KiB:.1f} KiB"
+    return f"{n_bytes:.0f} B"
+
+
+def duration(seconds: float) -> str:
+    """`duration(0.0766)` is `'76.6 ms'`."""
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} µs"
+
+
+def listing(items: Sequence[str], most: int = 4) -> str:
+    """`a, b and c`; past `most` items, `a, b, c and 5 more`."""
+    if len(items) > most:
+        items = [*items[: most - 1], f"{len(items) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def printable(text: str) -> str:
+    """Text from a profile, with each control character spelled out as an escape."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def counted(n: int, noun: str) -> str:
+    """`1 file`, or `2,000 files`."""
+    return f"1 {noun}" if n == 1 else f"{n:,} {noun}s"
+
+
+class Displayable:
+    """A value that a notebook shows in a richer form than its repr. See `views.notebook`."""
+
+    def _repr_mimebundle_(self, **_: Any) -> Any:
+        from tpumem.views.notebook import output
+
+        return output(self).bundle()
+
+    def _repr_html_(self) -> str | None:
+        return self._repr_mimebundle_().get("text/html")
+
+
+class Summary(Displayable):
+    """A result that prints as its `sentences`, one to a line."""
+
+    sentences: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return "\n".join(self.sentences)

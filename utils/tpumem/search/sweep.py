@@ -1,0 +1,346 @@
+"""`tpumem.sweep`: compile many versions of a program, and set memory against time."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field, replace
+from functools import partial
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+from tpumem.compiler import runtime
+from tpumem.compiler.profiling import profile_lowered
+from tpumem.compiler.progress import QUIET_SECONDS, Progress
+from tpumem.cost.estimate import Cost, cost
+from tpumem.model import Displayable, Profile, TpumemError, duration, find_device, printable, size
+from tpumem.views.notebook import Output, output
+from tpumem.views.table import Table
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MEASURES = {"peak_bytes": "peak", "temp_bytes": "temporaries", "needed_bytes": "memory needed"}
+
+_COLUMNS = (
+    "variant",
+    "peak",
+    "temporaries",
+    "fits",
+    "Mcycles",
+    "network",
+    "time",
+    "limit",
+    "results",
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Row:
+    """One variant's outcome. A variant that failed has an `error`, and no profile or cost."""
+
+    name: str
+    parameters: Mapping[str, Any] = field(default_factory=dict)  # its point of the grid
+    profile: Profile | None = None
+    cost: Cost | None = None
+    error: str | None = None
+    is_reference: bool = False
+    equal: bool | None = None  # to the reference's results; None if they were not compared
+    remark: str = ""  # how they differ, or why they could not be compared
+
+    @property
+    def seconds(self) -> float | None:
+        return self.cost.seconds if self.cost else None
+
+    def record(self) -> dict[str, Any]:
+        """Plain values, with `None` for the unknown."""
+        memory = ("peak_bytes", "temp_bytes", "needed_bytes", "fits")
+        time = ("cycles", "collective_bytes", "messages", "seconds", "limit")
+        return {
+            **self.parameters,
+            "name": self.name,
+            **{key: getattr(self.profile, key, None) for key in memory},
+            **{key: getattr(self.cost, key, None) for key in time},
+            "equal": self.equal,
+            "error": self.error,
+        }
+
+    def __repr__(self) -> str:
+        return f"<Row {self.name}: {self.error or self.profile}>"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A program to try. `make` is called late, so that an error in it spoils only this variant."""
+
+    name: str
+    make: Callable[[], Any]
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+
+    def program(self, shared: tuple[Any, ...]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        made = self.make()
+        if callable(made):
+            return made, shared
+        if isinstance(made, tuple | list) and made and callable(made[0]):
+            return made[0], tuple(made[1:])
+        raise TpumemError(f"a variant is a function or (fn, *args), not a {type(made).__name__}")
+
+
+def list_variants(given: Any, grid: Mapping[str, Any] | None, reference: Any) -> list[Variant]:
+    """The variants in the order given, but for the reference, which comes first."""
+    variants = _named_variants(given) if grid is None else _grid_variants(given, grid)
+    names = [variant.name for variant in variants]
+    if reference is not None and not isinstance(reference, str):
+        variants, names = (
+            [*_named_variants({"reference": reference}), *variants],
+            ["reference", *names],
+        )
+    elif reference is not None:
+        if reference not in names:
+            raise TpumemError(f"reference={reference!r} is not one of {', '.join(names)}")
+        variants.insert(0, variants.pop(names.index(reference)))
+    if not variants:
+        raise TpumemError("there are no variants to sweep")
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise TpumemError(f"two variants are both named {twice!r}")
+    return variants
+
+
+def _named_variants(given: Any) -> list[Variant]:
+    if not isinstance(given, Mapping):
+        raise TpumemError(
+            "sweep takes a dict from names to variants, or a function and grid=, "
+            f"not a {type(given).__name__} alone"
+        )
+    return [Variant(str(name), partial(given.get, name)) for name in given]
+
+
+def _grid_variants(build: Any, grid: Mapping[str, Any]) -> list[Variant]:
+    if not callable(build):
+        raise TpumemError("with grid=, the first argument is a function of the grid's parameters")
+    if not (isinstance(grid, Mapping) and grid):
+        raise TpumemError("grid is a dict from names to values, as in {'chunk': [1, 2, 4]}")
+    for key, values in grid.items():
+        if isinstance(values, str) or not isinstance(values, Iterable):
+            raise TpumemError(f"grid[{key!r}] must be a list of values, not {values!r}")
+    points = [dict(zip(grid, point, strict=True)) for point in itertools.product(*grid.values())]
+    return [Variant(_grid_name(point), partial(build, **point), point) for point in points]
+
+
+def _grid_name(point: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key}={getattr(value, '__name__', value)}" for key, value in point.items())
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep(Displayable):
+    """The rows of a sweep, the reference first. `result["name"]` is one of them."""
+
+    rows: tuple[Row, ...]
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, key: str | int) -> Row:
+        named = {row.name: row for row in self.rows}
+        if isinstance(key, str) and key not in named:
+            raise KeyError(f"no variant {key!r}; there are {', '.join(map(repr, named))}")
+        return named[key] if isinstance(key, str) else self.rows[key]
+
+    def records(self) -> list[dict[str, Any]]:
+        """A dict of plain values for each row: for JSON, CSV or `pandas.DataFrame`."""
+        return [row.record() for row in self.rows]
+
+    def best(self, budget: float | None = None, measure: str = "peak_bytes") -> Row | None:
+        """The fastest variant that fits, is within `budget`, and was not found to differ."""
+        measure_name(measure)
+        usable = [
+            row
+            for row in self.rows
+            if row.profile and row.profile.fits and row.equal is not False
+            if budget is None or getattr(row.profile, measure) <= budget
+        ]
+        if usable and all(row.seconds is None for row in usable):
+            raise TpumemError("this sweep has no times; run it again without cycles=False")
+        timed = (row for row in usable if row.seconds is not None)
+        return min(timed, key=lambda row: row.seconds or 0, default=None)
+
+    def plot(
+        self, measure: str = "peak_bytes", budget: float | None = None, ax: Axes | None = None
+    ) -> Figure:
+        """Memory against estimated time. `measure` may also be "temp_bytes" or "needed_bytes"."""
+        from tpumem.search.sweep_plot import plot_sweep
+
+        return plot_sweep(self.rows, measure, budget, ax)
+
+    def __repr__(self) -> str:
+        return "\n".join([_table(self.rows).text(), *_notes(self.rows)])
+
+
+def sweep(
+    variants: Mapping[str, Any] | Callable[..., Any],
+    /,
+    *args: Any,
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    device: str | None = None,
+    grad: int | Sequence[int] | None = None,
+    check: Sequence[Any] | None = None,
+    reference: Any = None,
+    tolerance: float | None = None,
+    cycles: bool = True,
+    cache: bool = True,
+    progress: bool = True,
+    timeout: float | None = None,
+    workers: int | None = None,
+) -> Sweep:
+    """Compile each variant for a TPU, side by side. One that fails is a row with its error.
+
+        >>> x = jax.ShapeDtypeStruct((4096, 4096), "float32")
+        >>> variants = {"full": jnp.tanh, "half": lambda x: jnp.tanh(x).astype("bfloat16")}
+        >>> result = sweep(variants, x, device="v3-8", cycles=False)
+        >>> result["half"].profile.peak_bytes < result["full"].profile.peak_bytes
+        True
+
+    Args:
+        variants: a dict from names to variants; or, with `grid`, a function that takes one
+            value of each parameter by keyword and returns a variant. A variant is a function
+            of `args`, or `(fn, *its_own_args)`.
+        args: as for `tpumem.profile`, and so are `device`, `cycles`, `cache` and `timeout`.
+        grid: the values of each parameter. Every combination is tried.
+        grad: argument numbers. Each variant is then a loss, taken with its gradient.
+        check: small arrays to stand for `args`. Each variant is run on them, on CPU devices
+            in a mesh of the same shape, and all its results are held against the reference's.
+        reference: the name of a variant, or one more variant. By default, the first.
+        tolerance: the error allowed, as a share of the largest value of each result.
+            By default 1e-4, or 2e-2 for 16-bit results.
+        workers: how many compiles run at once. By default, one for each CPU.
+    """
+    listed = list_variants(variants, grid, reference)
+    if device is not None:
+        find_device(device)
+    if workers is not None and (not isinstance(workers, int) or workers < 1):
+        raise TpumemError(f"workers={workers!r}: it must be a positive whole number")
+    runtime.prepare()
+    from tpumem.compiler.equivalence import Checker
+    from tpumem.compiler.lowering import lower
+
+    checker = None if check is None else Checker(check, tolerance)
+    compile_ = partial(profile_lowered, cycles=cycles, cache=cache, progress=False, timeout=timeout)
+    pool = ThreadPoolExecutor(workers or len(os.sched_getaffinity(0)))
+    rows, compiles, started = list[Row](), dict[str, Future[Profile]](), time.monotonic()
+
+    def report() -> None:
+        done = sum(row.error is not None or compiles[row.name].done() for row in rows)
+        if (seconds := time.monotonic() - started) > QUIET_SECONDS:
+            line.show(f"Compiled {done} of {len(listed)} variants: {seconds:.0f} s")
+
+    def start(variant: Variant) -> Row:
+        row = Row(variant.name, variant.parameters, is_reference=variant is listed[0])
+        try:  # on this thread, because tracing reads JAX's thread-local settings
+            fn, own_args = variant.program(args)
+            fn = _with_gradient(fn, grad)
+            lowered = lower(fn, own_args, {}, device)
+        except Exception as error:
+            return replace(row, error=_brief(error))
+        compiles[row.name] = pool.submit(compile_, lowered)
+        return _checked(row, checker, fn, own_args, lowered.mesh) if checker else row
+
+    try:
+        with Progress(progress) as line:
+            for variant in listed:
+                rows.append(start(variant))
+                report()
+            while wait(compiles.values(), timeout=0.2).not_done:
+                report()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return Sweep(tuple(row if row.error else _finished(row, compiles[row.name]) for row in rows))
+
+
+def _with_gradient(fn: Callable[..., Any], grad: int | Sequence[int] | None) -> Callable[..., Any]:
+    import jax
+
+    return fn if grad is None else jax.value_and_grad(fn, grad)
+
+
+def _checked(row: Row, checker: Any, *program: Any) -> Row:
+    try:
+        difference = checker.difference(*program, is_reference=row.is_reference)
+    except Exception as error:
+        return replace(row, remark=f"not checked: {_brief(error)}")
+    return replace(row, equal=difference is None, remark=difference or "")
+
+
+def _finished(row: Row, compiling: Future[Profile]) -> Row:
+    try:
+        profile = compiling.result()
+        return replace(row, profile=profile, cost=cost(profile))
+    except Exception as error:
+        return replace(row, error=_brief(error))
+
+
+def _brief(error: Exception) -> str:
+    line = next(iter(str(error).strip().splitlines()), "")
+    text = line if isinstance(error, TpumemError) and line else f"{type(error).__name__}: {line}"
+    return text if len(text) <= 300 else f"{text[:300]}…"
+
+
+def measure_name(measure: str) -> str:
+    if measure not in _MEASURES:
+        raise TpumemError(f"measure={measure!r}: choose from {', '.join(_MEASURES)}")
+    return _MEASURES[measure]
+
+
+def caption(rows: Sequence[Row]) -> str:
+    machines = {row.profile.device.name: 1 for row in rows if row.profile and row.profile.device}
+    if not machines:
+        return "No variant compiled."
+    is_timed = any(row.seconds is not None for row in rows)
+    timed = "; cycles and time estimated" if is_timed else ""
+    return f"One device of a {' or '.join(machines)}: memory compiled{timed}."
+
+
+def _cells(row: Row) -> dict[str, str]:
+    cells = dict.fromkeys(_COLUMNS, "") | {"variant": row.name}
+    if row.profile is None or row.cost is None:
+        return cells | {"peak": "failed"}
+    cells["peak"] = size(row.profile.peak_bytes or 0)
+    cells["temporaries"] = size(row.profile.temp_bytes or 0)
+    cells["fits"] = "yes" if row.profile.fits else "no"
+    if row.cost.collective_bytes:
+        cells["network"] = size(row.cost.collective_bytes)
+    if row.cost.cycles is not None and row.seconds is not None:
+        cells["Mcycles"] = f"{row.cost.cycles / 1e6:.{1 if row.cost.cycles >= 1e6 else 3}f}"
+        cells["time"], cells["limit"] = duration(row.seconds), row.cost.limit or ""
+    if row.equal is not None:
+        cells["results"] = "reference" if row.is_reference else "equal"
+    if row.equal is False:
+        cells["results"] = "DIFFERENT"
+    return cells
+
+
+def _table(rows: Sequence[Row]) -> Table:
+    numbers = ("peak", "temporaries", "Mcycles", "network", "time")
+    return Table([_cells(row) for row in rows], right=numbers, blank="-")
+
+
+def _notes(rows: Sequence[Row]) -> list[str]:
+    notes = [caption(rows)]
+    if any(row.equal is not None for row in rows):
+        notes.append("Results were compared with the first row's on the CPU, at a small size.")
+    for row in rows:
+        caveats = row.cost.caveats if row.cost else ()
+        notes += [f"{row.name}: {note}" for note in (row.error, row.remark, *caveats) if note]
+    return [printable(note) for note in notes]
+
+
+@output.register
+def _sweep_output(result: Sweep) -> Output:
+    notes = "<br>".join(map(escape, _notes(result.rows)))
+    return Output(repr(result), f"{_table(result.rows).html()}<p>{notes}</p>")
