@@ -25,7 +25,7 @@ TOOLS = ("ipykernel", "nbval", "papermill")
 # A notebook's kernel or its browser has loaded these, so replacing one would need a restart.
 UNTOUCHED = ("ipykernel", "ipython", "ipywidgets", "matplotlib", "numpy", "protobuf")
 _WHICH_DEVICE = """
-from tpucourse.session import use_cpu_devices
+from tpucourse.notebook.setup import use_cpu_devices
 use_cpu_devices()
 import jax
 print(jax.devices()[0].device_kind)

@@ -48,3 +48,7 @@ def test_the_reference_has_every_name_and_command():
     text = (ROOT / "docs" / "reference.md").read_text()
     assert [name for name in tpumem.__all__ if f"`{name}" not in text] == []
     assert [name for name in cli.COMMANDS if f"`tpumem {name}" not in text] == []
+
+
+def test_the_recipe_for_pytest_passes():
+    run_example("docs/run.md")["test_the_step_stays_within_its_budget"]()

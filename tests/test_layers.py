@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import tpucourse
 import tpumem
 from tpucourse.models import recordings
+from tpumem import teaching
 
 UTILS = Path(tpumem.__file__).parent.parent
 LIBRARY = "model hlo formats cost diagnosis views fixes compiler search cli".split()  # noqa: SIM905
@@ -57,10 +59,9 @@ def test_the_fixes_need_nothing_of_ours_but_the_error_types():
     assert [name for _, name in imports("tpumem.fixes") if not name.startswith(own)] == []
 
 
-def test_teaching_only_forwards():
-    for path in (UTILS / "tpumem" / "teaching").glob("*.py"):
-        nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-        assert not any(isinstance(node, ast.FunctionDef | ast.ClassDef) for node in nodes), path
+def test_teaching_forwards_to_the_very_same_modules():
+    for old, new in teaching._MOVED.items():
+        assert import_module(f"tpumem.teaching.{old}") is import_module(f"tpucourse.{new}")
 
 
 def test_every_public_name_resolves():

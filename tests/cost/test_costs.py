@@ -172,3 +172,17 @@ def test_collectives_that_the_compiler_fuses_count_once_at_their_own_size():
     (scatter,) = (c for c in found.collectives if c.kind == "reduce-scatter")
     assert scatter.bytes == pytest.approx(8 * MiB, rel=0.05)
     assert found.flops == 3 * 2 * 8192 * 2048 * 2048
+
+
+@pytest.mark.pinned
+def test_the_time_of_a_program_with_a_kernel_is_unknown():
+    from jax.experimental import pallas
+
+    def square(x, out):
+        out[...] = x[...] @ x[...]
+
+    x = jax.ShapeDtypeStruct((512, 512), "float32")
+    kernel = pallas.pallas_call(square, out_shape=x)
+    found = tpumem.cost(tpumem.profile(lambda x: kernel(x @ x), x, device="v5e-1"))
+    assert found.seconds is None and found.cycles and "%" not in str(found)
+    assert "The time is unknown, because the compiler does not estimate kernels" in str(found)

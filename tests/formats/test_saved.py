@@ -5,15 +5,15 @@ from dataclasses import replace
 import pytest
 
 import tpumem
-from tpumem.formats import saved
+from tpumem.formats.files import SAVED_INDEX
 
 
 def rewritten(path, change):
     with zipfile.ZipFile(path) as archive:
-        index = json.loads(archive.read(saved.INDEX))
+        index = json.loads(archive.read(SAVED_INDEX))
     change(index)
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr(saved.INDEX, json.dumps(index))
+        archive.writestr(SAVED_INDEX, json.dumps(index))
     return path
 
 

@@ -13,7 +13,7 @@ STACKS = {
     "newest": ("3.13", ["jax[tpu]", "protobuf"]),
 }
 LIBRARY = ["cli", "compiler", "cost", "diagnosis", "fixes", "formats", "search", "views"]
-TOOLS = ["flatbuffers", "hypothesis", "optax", "pytest", "xprof>=2.24,<2.25"]
+TOOLS = ["flatbuffers", "hypothesis", "optax", "psutil", "pytest", "xprof>=2.24,<2.25"]
 
 
 def test_a_new_environment_does_not_inherit_this_one_s_compiler(monkeypatch, tmp_path):

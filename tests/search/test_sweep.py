@@ -1,8 +1,10 @@
 import json
+import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -165,3 +167,25 @@ def test_what_counts_as_different(result, message):
 def test_bad_input(variants, options, message):
     with pytest.raises(tpumem.TpumemError, match=message):
         tpumem.sweep(variants, **options)
+
+
+def test_an_interrupted_sweep_leaves_no_compiler_running(monkeypatch):
+    def compilers():
+        children = psutil.Process().children()
+        return [child for child in children if "tpumem.compiler.worker" in child.cmdline()]
+
+    def interrupt(*_, **__):
+        while not compilers():
+            time.sleep(0.01)
+        raise KeyboardInterrupt
+
+    def slow(x):
+        for _ in range(200):
+            x = jax.nn.softmax(x @ x)
+        return x
+
+    monkeypatch.setattr("tpumem.search.sweep.wait", interrupt)
+    x = jax.ShapeDtypeStruct((2048, 2048), "float32")
+    with pytest.raises(KeyboardInterrupt):
+        tpumem.sweep({"slow": slow}, x, device="v3-8", cache=False)
+    assert compilers() == []

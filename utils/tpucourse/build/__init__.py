@@ -11,7 +11,7 @@ _UNUSED = ("azure", "boto3", "gcsfs", "pyarrow", "rfc3987_syntax")
 
 
 def require_extra() -> None:
-    if missing := [name for name in ("jupytext", "papermill") if not find_spec(name)]:
+    if missing := [name for name in ("jinja2", "jupytext", "papermill") if not find_spec(name)]:
         raise TpumemError(
             f"this command needs {' and '.join(missing)}. "
             'In the checkout, run: pip install ".[instructor]"'

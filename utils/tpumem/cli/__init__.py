@@ -13,9 +13,10 @@ from typing import Any
 from tpucourse import cli as course
 from tpumem import __version__
 from tpumem.cli import commands as library
-from tpumem.model import TpumemError
+from tpumem.model import TpumemError, printable
 
 COMMANDS: dict[str, Any] = {
+    "run": library.Run,
     "report": library.Report,
     "shape": library.Shape,
     "export": library.Export,
@@ -54,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (TpumemError, OSError) as error:
-        print(f"tpumem: {error}", file=sys.stderr)
+        print(f"tpumem: {printable(str(error))}", file=sys.stderr)  # it may quote a file
         return 2
     except KeyboardInterrupt:
         return 130

@@ -2,20 +2,51 @@
 
 import argparse
 import json
+import re
 import shlex
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
 from tpumem.compiler.doctor import Level, examine
+from tpumem.compiler.script import Script, profile_script
+from tpumem.diagnosis.gate import gate
 from tpumem.formats import limits
 from tpumem.formats.files import naming, read_up_to
 from tpumem.formats.loading import load, modules
+from tpumem.formats.saved import save
 from tpumem.formats.shapes import explain_shape
 from tpumem.formats.xplane import export
-from tpumem.model import TpumemError, printable
+from tpumem.model import KiB, Profile, TpumemError
 from tpumem.views import report
 from tpumem.views.page import write_page
+
+
+class Run:
+    """Profile a training script's step for a TPU, without changing the script.
+
+    The script runs on as many CPU devices as the TPU has, and is stopped just before its first
+    step. Put tpumem's options before SCRIPT: all that follows it goes to the script.
+    """
+
+    def configure(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("--device", default="v5e-1", help="the TPU (default: v5e-1)")
+        parser.add_argument(
+            "--function",
+            metavar="NAME",
+            help="a jitted function (default: the first with a gradient)",
+        )
+        parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module")
+        _add_report_options(parser)
+        parser.add_argument(
+            "script", nargs=argparse.PARSER, metavar="SCRIPT", help="and its arguments"
+        )
+
+    def run(self, args: argparse.Namespace) -> int:
+        target, *rest = args.script[1:] if args.script[0] == "--" else args.script
+        script = Script(target, rest, args.is_module, args.device, args.function)
+        return _report(args, Path(target), lambda: profile_script(script))
 
 
 class Report:
@@ -33,19 +64,18 @@ class Report:
             "--module", metavar="NAME", help="the program (default: the highest peak)"
         )
         parser.add_argument("--device", help="hold the peak against this TPU's capacity, e.g. v3-8")
-        parser.add_argument("--json", action="store_true", help="print one JSON object")
-        either = parser.add_mutually_exclusive_group()
-        either.add_argument(
-            "--html", metavar="FILE", type=Path, help="also write the viewer as a page"
-        )
-        either.add_argument("--list", action="store_true", help="list the programs in PATH instead")
+        parser.add_argument("--list", action="store_true", help="list the programs in PATH instead")
+        _add_report_options(parser)
 
-    def run(self, args: argparse.Namespace) -> None:
-
-        try:
-            print(_listing(args) if args.list else _report(args))
-        except TpumemError as error:  # it may quote a name from the file
-            raise TpumemError(printable(str(error))) from error
+    def run(self, args: argparse.Namespace) -> int:
+        source = _source(args.path)
+        if not args.list:
+            return _report(args, source, lambda: load(source, args.module, device=args.device))
+        if any(getattr(args, name) is not None for name in ("html", "save", "budget", "baseline")):
+            raise TpumemError("--list goes with none of --html, --save, --budget and --baseline")
+        found = modules(source)
+        print(json.dumps(report.modules_data(found)) if args.json else report.module_list(found))
+        return 0
 
 
 class Shape:
@@ -118,19 +148,62 @@ def _source(path: str) -> bytes | Path:
         return read_up_to(sys.stdin.buffer, limits.PROGRAM_BYTES)
 
 
-def _listing(args: argparse.Namespace) -> str:
+def _add_report_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--html", metavar="FILE", type=Path, help="also write the viewer as a page")
+    parser.add_argument("--save", metavar="FILE", type=Path, help="also save the profile")
+    group = parser.add_argument_group("limits", "The exit status is 1 if the program needs more.")
+    group.add_argument("--budget", metavar="SIZE", type=_bytes, help="for one device, e.g. 12GiB")
+    group.add_argument("--baseline", metavar="FILE", type=Path, help="an earlier --save or --json")
+    group.add_argument(
+        "--tolerance",
+        metavar="PERCENT",
+        type=_share,
+        default=0.0,
+        help="over the baseline (default: 0)",
+    )
 
-    found = modules(_source(args.path))
-    return json.dumps(report.modules_data(found)) if args.json else report.module_list(found)
+
+def _bytes(text: str) -> int:
+    """GB is a power of 1000. GiB is a power of 1024, and so is G, as in the compiler's messages."""
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(?:([KMGT])(IB|I|B)?|(B))?", text.strip().upper())
+    if not found or not (found[2] or found[4] or float(found[1]) >= KiB):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 12GiB or 500MiB")
+    power = "KMGT".index(found[2]) + 1 if found[2] else 0
+    return round(float(found[1]) * (1000 if found[3] == "B" else 1024) ** power)
 
 
-def _report(args: argparse.Namespace) -> str:
+def _share(percent: str) -> float:
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)%?", percent):
+        raise argparse.ArgumentTypeError(f"{percent!r} is not a percentage such as 2 or 0.5%")
+    return float(percent.removesuffix("%")) / 100
 
-    source = _source(args.path)
-    page = args.html and args.html.expanduser().resolve()
-    if page and isinstance(source, Path) and page.is_relative_to(source.expanduser().resolve()):
-        raise TpumemError(f"--html {args.html}: this would change {source}; choose another place")
-    profile = load(source, args.module, device=args.device)
-    if page:
+
+def _report(args: argparse.Namespace, source: bytes | Path, make: Callable[[], Profile]) -> int:
+    """Options are checked before `make` is called, since it may take minutes."""
+    for flag, target in (("--html", args.html), ("--save", args.save)):
+        for read in (source, args.baseline):
+            if target and isinstance(read, Path) and _is_within(target, read):
+                raise TpumemError(
+                    f"{flag} {target}: this would change {read}; choose another place"
+                )
+    baseline = load(args.baseline) if args.baseline else None
+    profile = make()
+    if args.html:
         write_page(profile, args.html)
-    return json.dumps(report.report_data(profile)) if args.json else report.report(profile)
+    if args.save:
+        save(profile, args.save)
+    is_limited = args.budget is not None or baseline is not None
+    checked = gate(profile, args.budget, baseline, args.tolerance) if is_limited else None
+    if args.json:
+        print(json.dumps(report.report_data(profile, checked)))
+    else:
+        print(report.report(profile))
+    if checked is None:
+        return 0
+    print(f"\n{checked}", file=sys.stderr if args.json else sys.stdout)
+    return 0 if checked.passed else 1
+
+
+def _is_within(path: Path, other: Path) -> bool:
+    return path.expanduser().resolve().is_relative_to(other.expanduser().resolve())

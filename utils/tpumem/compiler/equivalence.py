@@ -14,7 +14,8 @@ from jax import export
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tpumem.compiler import jax_internals
-from tpumem.compiler.lowering import ARRAY_TYPES, mesh_of
+from tpumem.compiler.lowering import mesh_of
+from tpumem.compiler.steps import ARRAY_TYPES, as_pure
 from tpumem.model import TpumemError
 
 Axes = tuple[tuple[str, int], ...]
@@ -55,7 +56,8 @@ def run(fn: Callable[..., Any], args: Sequence[Any], timeout: float = math.inf) 
     quickly = {"xla_backend_optimization_level": 0}  # compiling takes longer than running
     result = jax.jit(lambda *args: fn(*args), compiler_options=quickly)(*args)
     deadline = time.monotonic() + timeout
-    while not all(leaf.is_ready() for leaf in jax.tree.leaves(result)):
+    arrays = [leaf for leaf in jax.tree.leaves(result) if not _is_key(leaf)]
+    while not all(array.is_ready() for array in arrays):
         if time.monotonic() > deadline:
             raise TimeoutError
         time.sleep(0.005)
@@ -98,13 +100,15 @@ def run_on_cpu(
 
     def of_arrays(*arrays: Any) -> Any:
         placed = dict(zip(moving, arrays, strict=True))
-        return fn(*tree.unflatten([placed.get(i, leaf) for i, leaf in enumerate(leaves)]))
+        given = tree.unflatten([placed.get(i, leaf) for i, leaf in enumerate(leaves)])
+        function, keep_traced = as_pure(fn, given, {})
+        return function(*keep_traced((given, {}))[0])
 
     # An export forgets its devices, so this works even if `fn` names the TPU mesh.
     mesh = next(filter(None, map(mesh_of, large)), None)
     with jax.set_mesh(mesh) if mesh else nullcontext():
         exported = export.export(jax.jit(of_arrays), platforms=["cpu"])(*shapes)
-    sizes = dict(axes) or {"devices": 1}
+    sizes = dict(axes) or {"devices": exported.nr_devices}
     grid = np.array(_cpu_devices(math.prod(sizes.values()))).reshape(*sizes.values())
     cpus = Mesh(grid, tuple(sizes), axis_types=mesh.axis_types if mesh else None)
     arrays = [

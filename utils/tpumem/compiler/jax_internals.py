@@ -4,24 +4,32 @@ Names are looked up when they are used, so that one which a new JAX has moved ge
 and so that the worker, which needs only jaxlib, does not import jax.
 """
 
+import inspect
 import pkgutil
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
 from operator import attrgetter
-from typing import Any, NoReturn
+from typing import Any
 from unittest import mock
 
 from tpumem.compiler import runtime
 from tpumem.model import CompilerError
 
-_intercepting = threading.Lock()
+PATCHING = threading.RLock()  # held while a patch is in place, so that two are undone in order
 
 
 class Global(StrEnum):
     """Modules, and names in them, as `module:name`."""
 
+    INFER_JIT_PARAMS = "jax._src.pjit:_infer_params"
+    MAKE_JIT = "jax._src.pjit:_cpp_pjit"
+    TRACE_CONTEXT = "jax._src.core:trace_ctx"
+    IS_TOP_LEVEL = "jax._src.core:trace_ctx.is_top_level"
+    CURRENT_MESH = "jax._src.mesh:get_concrete_mesh"
     COMPILE = "jax._src.compiler:compile_or_get_cached"
     LIBTPU_PATH = "jax._src.cloud_tpu_init:get_tpu_library_path"
     TO_BYTECODE = "jax._src.interpreters.mlir:module_to_bytecode"
@@ -32,6 +40,8 @@ class Global(StrEnum):
     TOPOLOGY_DEVICES = "jaxlib.xla_client:DeviceTopology._make_compile_only_devices"
     DEVICE_LIST = "jaxlib.xla_client:DeviceList"
     COMPILE_OPTIONS = "jaxlib.xla_client:CompileOptions"
+    DEVICE_ASSIGNMENT = "jaxlib.xla_client:DeviceAssignment"
+    PASS_MANAGER = "jaxlib.mlir.passmanager:PassManager"
     IR = "jaxlib.mlir.ir:"
     UPSTREAM_DIALECTS = "jaxlib.mlir._mlir_libs._jax_mlir_ext:register_dialects"
     MHLO_DIALECT = "jaxlib.mlir.dialects.mhlo:register_mhlo_dialect"
@@ -45,12 +55,15 @@ class Global(StrEnum):
         except (ImportError, AttributeError) as error:
             raise _moved(self) from error
 
+    def patch(self, replacement: Any) -> AbstractContextManager[Any]:
+        return mock.patch(self.replace(":", "."), replacement)
+
 
 class OfLowered(StrEnum):
     """Attributes of a `jax.stages.Lowered`."""
 
     DEVICES = "_lowering._device_list"
-    COMPILER_OPTIONS = "_lowering._compiler_options_kvs"
+    PLATFORMS = "_lowering._platforms"
     COMPILE_ARGUMENTS = "_lowering.compile_args"
 
     def get(self, lowered: Any) -> Any:
@@ -74,46 +87,106 @@ def shardings(lowered: Any) -> list[Any]:
     return [*given["in_shardings"], *given["out_shardings"]]
 
 
+def kept_arguments(lowered: Any) -> set[int]:
+    """The positions of the argument leaves that the program reads. JAX drops the others."""
+    return set(OfLowered.COMPILE_ARGUMENTS.get(lowered)["kept_var_idx"])
+
+
+def without_locations(module: Any) -> bytes:
+    """The bytecode of an MLIR module, with its source lines taken out."""
+    with module.context:
+        copy = module.operation.clone()
+        Global.PASS_MANAGER.get().parse("builtin.module(strip-debuginfo)").run(copy)
+        return Global.TO_BYTECODE.get()(copy)
+
+
+@dataclass(frozen=True)
+class JitCall:
+    """One call of a `jax.jit`, whoever made it: a user, Flax, Equinox, Keras or `pmap`."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    jaxpr: Any
+    options: Any  # donation, shardings, static arguments and the rest
+
+    def jitted(self) -> Any:
+        return Global.MAKE_JIT.get()(self.function, self.options)
+
+
+def watch_jit_calls(listener: Callable[[JitCall], None]) -> AbstractContextManager[Any]:
+    """Within the block, tell `listener` of each call of a `jax.jit`, once it has been traced."""
+    from jax.extend import source_info_util
+
+    source_info_util.register_exclusion(__file__)  # `infer` is no line of the user's program
+    original = Global.INFER_JIT_PARAMS.get()
+
+    def infer(function: Any, options: Any, args: Any, kwargs: Any) -> Any:
+        inferred = original(function, options, args, kwargs)
+        listener(JitCall(function, args, kwargs, inferred[0].params["jaxpr"].jaxpr, options))
+        return inferred
+
+    return Global.INFER_JIT_PARAMS.patch(infer)
+
+
+def pmapped_function(jitted: Callable[..., Any]) -> Any:
+    """The user's function, if `jitted` is what `pmap` wraps around it; otherwise `None`."""
+    wrapper = inspect.unwrap(jitted)
+    if not getattr(wrapper, "__qualname__", "").endswith("shard_map.<locals>._fun"):
+        return None
+    return inspect.getclosurevars(wrapper).nonlocals["fun"].f
+
+
+def is_in_eager_gradient() -> bool:
+    """Whether the current trace is that of a `jax.grad` which no `jax.jit` encloses."""
+    trace, kinds = Global.TRACE_CONTEXT.get().trace, []
+    while trace is not None:
+        kinds.append(type(trace).__name__)
+        trace = getattr(trace, "parent_trace", None)
+    return kinds[-1] == "EvalTrace" and not {"JVPTrace", "LinearizeTrace"}.isdisjoint(kinds)
+
+
 class _Intercepted(Exception):
     pass
 
 
-def compile_request(
-    lowered: Any, compiler_options: dict[str, Any]
-) -> tuple[bytes, bytes, list[int]]:
-    """Let JAX prepare a compile as it always does, and take what it would give to libtpu.
+def compile_options(lowered: Any, overrides: dict[str, Any]) -> bytes:
+    """Let JAX prepare a compile as it always does, and take the options that it would pass."""
+    thread = threading.get_ident()
 
-    That is the module's bytecode, the serialized options, and the ids of the devices.
-    """
-    original, thread = Global.COMPILE.get(), threading.get_ident()
+    def intercept(backend: Any, module: Any, devices: Any, options: Any, *a: Any, **k: Any) -> Any:
+        if threading.get_ident() == thread:
+            raise _Intercepted(options.SerializeAsString())
+        return original(backend, module, devices, options, *a, **k)
 
-    def stop(backend: Any, module: Any, devices: Any, options: Any, *_: Any, **__: Any) -> NoReturn:
-        bytecode = Global.TO_BYTECODE.get()(module)
-        raise _Intercepted(bytecode, options.SerializeAsString(), [d.id for d in devices.flat])
-
-    def intercept(*args: Any, **kwargs: Any) -> Any:
-        return (stop if threading.get_ident() == thread else original)(*args, **kwargs)
-
-    with _intercepting, mock.patch(Global.COMPILE.replace(":", "."), intercept):
+    with PATCHING:
+        original = Global.COMPILE.get()
         try:
-            lowered.compile(compiler_options=compiler_options)
-        except _Intercepted as request:
-            return request.args
+            with Global.COMPILE.patch(intercept):
+                lowered.compile(compiler_options=overrides)
+        except _Intercepted as intercepted:
+            return intercepted.args[0]
     raise _moved(f"its call of {Global.COMPILE}")
 
 
 def compile_with_libtpu(
-    bytecode: bytes, options: bytes, ids: Sequence[int], libtpu: str, topology: dict[str, Any]
+    bytecode: bytes, options: bytes, places: Sequence[int], libtpu: str, topology: dict[str, Any]
 ) -> None:
-    """Carry out a `compile_request`. Its only results are the dump and any error."""
+    """Compile for the devices at `places` of a topology. It leaves only a dump, or an error."""
+    import numpy as np
+
     Global.LOAD_PLUGIN.get()("tpu", libtpu)
     Global.START_PLUGIN.get()("tpu")
     described = Global.TOPOLOGY_DEVICES.get()(Global.TOPOLOGY.get()(**topology))
-    by_id = {device.id: device for device in described}
+    described.sort(key=attrgetter("id"))
+    chosen = tuple(described[place] for place in places)
+    parsed = Global.COMPILE_OPTIONS.get().ParseFromString(options)
+    ids = np.array([[device.id for device in chosen]])
+    parsed.device_assignment = Global.DEVICE_ASSIGNMENT.get().create(ids)
     compile_: Callable[[Any], Any] = partial(
-        described[0].client.compile,
-        executable_devices=Global.DEVICE_LIST.get()(tuple(by_id[i] for i in ids)),
-        compile_options=Global.COMPILE_OPTIONS.get().ParseFromString(options),
+        chosen[0].client.compile,
+        executable_devices=Global.DEVICE_LIST.get()(chosen),
+        compile_options=parsed,
     )
     try:
         compile_(_parse(bytecode))

@@ -1,8 +1,13 @@
-"""A function and its arguments to a program for a TPU, ready to compile."""
+"""A step and its arguments to a program for a TPU, ready to compile.
+
+A lowered program names no device. So one that was written for a mesh of CPU or GPU devices is
+lowered on those, for the TPU platform, and compiled for as many devices of a TPU.
+"""
 
 import hashlib
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -10,16 +15,21 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.experimental.layout import Format
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from tpumem.compiler import jax_internals
-from tpumem.compiler.meshes import identify, tpu_devices
-from tpumem.model import Device, TpumemError, find_device
+from tpumem.compiler.meshes import tpu_devices
+from tpumem.compiler.steps import ARRAY_TYPES, trace_step
+from tpumem.formats.devices import identify
+from tpumem.model import Device, TpumemError, find_device, size
 
-ARRAY_TYPES = (jax.Array, jax.ShapeDtypeStruct, np.ndarray)
 _ALIAS = re.compile(r"#loc\d*")
 _DEFINITION = re.compile(r"^(#loc\d*) = (.*)\n?", re.MULTILINE)
 _CALL_SITE = re.compile(r"loc\(callsite\((#loc\d*) at (#loc\d*)\)\)")
+_ABOUT_DEVICES = re.compile("mesh|device", re.IGNORECASE)
+_MOST_UNREAD = 0.25  # of the arguments' bytes, before that is worth a warning
+
 # jax 0.7 has only the class, which 0.12 deprecates.
 _on_one_device = (
     getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
@@ -28,13 +38,19 @@ _on_one_device = (
 
 @dataclass(frozen=True)
 class Lowered:
+    """`places` says which of the machine's devices the program runs on, counting in order of id."""
+
     program: Any  # a jax.stages.Lowered
     device: Device
+    places: tuple[int, ...]
     mesh: tuple[tuple[str, int], ...]
+    notes: tuple[str, ...] = ()  # ways in which the figures may not be what the user meant
 
     def fingerprint(self) -> str:
         """Changes with the program and its source lines, but not with who asked for it."""
-        text = re.sub(r"ipykernel_\d+", "ipykernel", self.program.as_text(debug_info=True))
+        module = self.program.compiler_ir()
+        text = module.operation.get_asm(enable_debug_info=True, large_elements_limit=16)
+        text = re.sub(r"ipykernel_\d+", "ipykernel", text)
         locations = dict(_DEFINITION.findall(text))
 
         @cache
@@ -45,106 +61,179 @@ class Lowered:
             return _ALIAS.sub(lambda found: spelled(found[0]), locations[alias])
 
         body = _ALIAS.sub(lambda found: spelled(found[0]), _DEFINITION.sub("", text))
-        order = [device.id for device in jax_internals.devices(self.program)]
-        return hashlib.sha256(f"{body}{order}".encode()).hexdigest()
+        digest = hashlib.sha256(f"{body}{self.places}".encode())
+        digest.update(
+            jax_internals.without_locations(module)
+        )  # the text leaves out large constants
+        return digest.hexdigest()
+
+
+def lower(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], device: str | None) -> Lowered:
+    """Trace a step on shapes alone. `fn` may also be one of JAX's `Traced` or `Lowered`."""
+    machine = None if device is None else find_device(device)
+    stage = getattr(fn, "lowered", getattr(fn, "traced", fn))  # Flax and Equinox wrap JAX's
+    if isinstance(stage, jax.stages.Traced | jax.stages.Lowered):
+        if args or kwargs:
+            raise TpumemError(f"a {type(stage).__name__} has its arguments already; pass no others")
+        return _for_tpu(stage, machine)
+    if isinstance(getattr(fn, "compiled", fn), jax.stages.Compiled):
+        raise TpumemError("this program is compiled already; read it with tpumem.load")
+
+    errors: list[Exception] = []
+    for arguments, mesh in _placements((args, kwargs), machine):
+        try:
+            with (
+                jax.set_mesh(mesh) if mesh else nullcontext()
+            ):  # gives bare PartitionSpecs a meaning
+                step = trace_step(fn, *arguments)
+                return _for_tpu(step.traced, machine, mesh, step.notes)
+        except Exception as error:
+            if isinstance(error, TpumemError) or not _ABOUT_DEVICES.search(str(error)):
+                raise
+            errors.append(error)
+    raise errors[:2][-1]  # the one that speaks of the user's own devices
+
+
+def _placements(arguments: Any, machine: Device | None) -> Iterator[tuple[Any, Mesh | None]]:
+    """Shapes for the arguments and a mesh to trace under, in the order in which to try them.
+
+    The first is on the TPU itself, so that a kernel which asks about its chip is told the truth.
+    A step that names devices of its own refuses that, and is traced on those. `pmap` also refuses
+    every mesh but its own.
+    """
+    shardings = [
+        getattr(leaf, "sharding", None)
+        for leaf in jax.tree.leaves(arguments)
+        if isinstance(leaf, ARRAY_TYPES)
+    ]
+    meshes = [sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding)]
+    meshes = [
+        mesh
+        for mesh in (*meshes, jax_internals.Global.CURRENT_MESH.get()())
+        if mesh and not mesh.empty
+    ]
+    own = next((mesh for mesh in meshes if isinstance(mesh, Mesh)), None)
+    if machine is None and meshes and own is None:
+        raise TpumemError(
+            "the arguments are sharded over an AbstractMesh. Name the TPU, as in device='v5e-8'"
+        )
+
+    def concrete(mesh: Mesh | AbstractMesh) -> Mesh:
+        if isinstance(mesh, Mesh):
+            return mesh
+        if own is None or own.size != mesh.size:
+            return on_tpu(mesh)
+        return _with_devices(mesh, own.devices)
+
+    def on_tpu(mesh: Mesh | AbstractMesh) -> Mesh:
+        target = machine or _machine_of(own.devices.flat[0] if own else None)
+        _require_devices(target, mesh.size)
+        return _with_devices(mesh, tpu_devices(target)[: mesh.size])
+
+    if machine is not None and not (own and identify(own.devices.flat[0]) == machine):
+        if meshes:
+            yield _abstract(arguments, on_tpu), on_tpu(own or meshes[0])
+        else:
+            yield _abstract(arguments, on_tpu, _on_one_device(tpu_devices(machine)[0])), None
+    yield _abstract(arguments, concrete), own
+    if own is not None:
+        yield _abstract(arguments, concrete), None
+
+
+def _with_devices(mesh: Mesh | AbstractMesh, devices: Any) -> Mesh:
+    grid = np.array(devices).reshape(mesh.axis_sizes)
+    return Mesh(grid, mesh.axis_names, axis_types=mesh.axis_types)
+
+
+def _abstract(arguments: Any, place: Callable[[Any], Mesh], unsharded: Any = None) -> Any:
+    """Each array as a ShapeDtypeStruct, with `place(mesh)` for the mesh that it is sharded over."""
+
+    def abstract(leaf: Any) -> Any:
+        if not isinstance(leaf, ARRAY_TYPES) or isinstance(leaf, np.generic):
+            return leaf  # it may be a static argument
+        given, sharding = getattr(leaf, "sharding", None), unsharded
+        if isinstance(given, NamedSharding) and not given.mesh.empty:
+            sharding = NamedSharding(place(given.mesh), given.spec)
+        elif (
+            given is not None and not isinstance(given, NamedSharding) and len(given.device_set) > 1
+        ):
+            sharding = given  # it has no mesh to move
+        if sharding is not None and getattr(given, "memory_kind", None) == "pinned_host":
+            sharding = sharding.with_memory_kind("pinned_host")
+        if isinstance(leaf, jax.ShapeDtypeStruct) and sharding and leaf.format.layout is not None:
+            sharding = Format(leaf.format.layout, sharding)
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+        weak_type = getattr(leaf, "weak_type", False)
+        return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding, weak_type=weak_type)
+
+    return jax.tree.map(abstract, arguments)
 
 
 def mesh_of(leaf: Any) -> Any:
     sharding = getattr(leaf, "sharding", None) if isinstance(leaf, ARRAY_TYPES) else None
-    is_placed = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
-    return sharding.mesh if is_placed else None  # type: ignore[union-attr]
+    mesh = getattr(sharding, "mesh", None)
+    return mesh if isinstance(mesh, Mesh) else None
 
 
-def _moved(mesh: Mesh, device: Device) -> Mesh:
-    """A mesh of the same shape on `device`."""
-    members = tpu_devices(device)
-    if mesh.size > len(members):
+def _machine_of(jax_device: Any, count: int = 1) -> Device:
+    if jax_device is not None and jax_device.platform == "tpu":
+        if (machine := identify(jax_device)).topology:
+            return machine
+        raise TpumemError(f"tpumem does not know the {machine.name}; name another TPU with device=")
+    if count > 1:
         raise TpumemError(
-            f"the arguments are sharded over {mesh.size} devices, "
-            f"and device={device.name!r} has {len(members)}"
+            f"the arguments are on {jax_device.platform} devices. Shard them over a tpumem.mesh, "
+            "or name the TPU to compile for, as in device='v3-8'"
         )
-    grid = np.array(members[: mesh.size]).reshape(mesh.devices.shape)
-    return Mesh(grid, mesh.axis_names, axis_types=mesh.axis_types)
+    raise TpumemError(
+        "which TPU is this for? Name it, as in device='v5e-1', "
+        "or shard the arguments over a tpumem.mesh"
+    )
 
 
-def _lower(jitted: Any, arguments: Any, place: Callable[[Any], Any], mesh: Mesh | None) -> Any:
-    def abstract(leaf: Any) -> Any:
-        if not isinstance(leaf, ARRAY_TYPES):
-            return leaf  # it may be a static argument
-        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
-        weak_type = getattr(leaf, "weak_type", False)
-        return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=place(leaf), weak_type=weak_type)
-
-    args, kwargs = jax.tree.map(abstract, arguments)
-    with jax.set_mesh(mesh) if mesh else nullcontext():  # gives bare PartitionSpecs a meaning
-        return jitted.trace(*args, **kwargs).lower(lowering_platforms=("tpu",))
-
-
-def _lower_sharded(jitted: Any, arguments: Any, mesh: Mesh, device: Device | None) -> Lowered:
-    first = mesh.devices.flat[0]
-    if first.platform == "tpu" and device in (None, identify(first)):
-        device, move = identify(first), False
-    elif device is None:
+def _require_devices(machine: Device, count: int) -> None:
+    if count > (machine.count or 0):
         raise TpumemError(
-            f"the arguments are on {first.platform} devices. Shard them over a tpumem.mesh, "
-            "or name the TPU to move them to, as in device='v3-8'"
+            f"the program is sharded over {count} devices, and a {machine.name} has {machine.count}"
         )
-    else:
-        move = True
-
-    def place(leaf: Any) -> Any:
-        if mesh_of(leaf) is None:
-            return None
-        if move:
-            return NamedSharding(_moved(leaf.sharding.mesh, device), leaf.sharding.spec)
-        return getattr(leaf, "format", None) if _has_layout(leaf) else leaf.sharding
-
-    target = _moved(mesh, device) if move else mesh
-    return Lowered(_lower(jitted, arguments, place, target), device, tuple(mesh.shape.items()))
 
 
-def _has_layout(leaf: Any) -> bool:
-    return isinstance(leaf, jax.ShapeDtypeStruct) and leaf.format.layout is not None
-
-
-def _lower_unsharded(jitted: Any, arguments: Any, device: Device | None) -> Lowered:
-    program = _lower(jitted, arguments, lambda leaf: None, None)
-    first = next(iter(jax_internals.devices(program)), None)
-    if first is not None and first.platform == "tpu":  # the jit's own shardings, or a real TPU
-        own = identify(first)
-        if device in (None, own):
-            return Lowered(program, own, _jit_mesh(program))
-        if len(jax_internals.devices(program)) > 1:
-            raise TpumemError(f"device={device.name!r}, but the function is sharded for {own.name}")
-    if device is None:
-        raise TpumemError(
-            "which TPU is this for? Name it, as in device='v5e-1', "
-            "or shard the arguments over a tpumem.mesh"
-        )
-    single = _on_one_device(tpu_devices(device)[0])
-    if not any(isinstance(leaf, ARRAY_TYPES) for leaf in jax.tree.leaves(arguments)):
-        args, kwargs = arguments
-        jitted = jax.jit(lambda fn=jitted: fn(*args, **kwargs), out_shardings=single)
-        arguments = (), {}
-    return Lowered(_lower(jitted, arguments, lambda leaf: single, None), device, ())
-
-
-def _jit_mesh(program: Any) -> tuple[tuple[str, int], ...]:
-    for sharding in jax_internals.shardings(program):
-        if isinstance(sharding, NamedSharding):
-            return tuple(sharding.mesh.shape.items())
-    return ()
-
-
-def lower(
-    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], device: str | None
+def _for_tpu(
+    stage: Any, machine: Device | None, mesh: Mesh | None = None, notes: tuple[str, ...] = ()
 ) -> Lowered:
-    """Trace `fn` on shapes alone. A `jax.jit` is used as it is, with its donation and shardings."""
-    if not callable(fn):
-        raise TpumemError(f"the first argument must be a function, not a {type(fn).__name__}")
-    jitted = fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)
-    machine = None if device is None else find_device(device)
-    for leaf in jax.tree.leaves((args, kwargs)):
-        if (mesh := mesh_of(leaf)) is not None:
-            return _lower_sharded(jitted, (args, kwargs), mesh, machine)
-    return _lower_unsharded(jitted, (args, kwargs), machine)
+    is_traced = isinstance(stage, jax.stages.Traced)
+    program = stage.lower(lowering_platforms=("tpu",)) if is_traced else stage
+    devices = jax_internals.devices(program)
+    if not devices:
+        raise TpumemError("the program is sharded over an AbstractMesh; lower it on a tpumem.mesh")
+    machine = machine or _machine_of(devices[0], len(devices))
+    _require_devices(machine, len(devices))
+    among = devices[0].client.devices() if identify(devices[0]) == machine else devices
+    places = {id_: place for place, id_ in enumerate(sorted(device.id for device in among))}
+    meshes = (getattr(s, "mesh", None) for s in jax_internals.shardings(program))
+    mesh = mesh or next(filter(None, meshes), None)
+    return Lowered(
+        program,
+        machine,
+        tuple(places[device.id] for device in devices),
+        tuple(mesh.shape.items()) if mesh else (),
+        (*notes, *_doubts(program)),
+    )
+
+
+def _doubts(program: Any) -> Iterator[str]:
+    if (platforms := tuple(jax_internals.OfLowered.PLATFORMS.get(program))) != ("tpu",):
+        yield (
+            f"The program was lowered for {' and '.join(platforms)}, and JAX lowers some "
+            "operations in another way for a TPU. For exact figures, pass the function itself."
+        )
+    arguments = jax.tree.leaves(program.args_info)
+    sizes = [math.prod(argument.shape) * argument.dtype.itemsize for argument in arguments]
+    kept = jax_internals.kept_arguments(program)
+    unread = sum(n_bytes for i, n_bytes in enumerate(sizes) if i not in kept)
+    if unread > _MOST_UNREAD * sum(sizes):
+        yield (
+            f"Nothing that the function returns depends on {size(unread)} of its "
+            f"{size(sum(sizes))} of arguments, so those and the work on them are left out of this "
+            "profile. If it is a training step, see that it returns the new state."
+        )

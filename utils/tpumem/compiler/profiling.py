@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import linecache
-from collections.abc import Callable
+import os
+import re
+import threading
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from tpumem.compiler import runtime
+from tpumem.compiler.keywords import checks_keywords
 from tpumem.compiler.progress import QUIET_SECONDS, Progress
 from tpumem.hlo.proto import read_hlo_proto
-from tpumem.model import Profile
+from tpumem.model import CompilerError, Profile
 
 if TYPE_CHECKING:
-    from tpumem.compiler.lowering import Lowered
+    from tpumem.compiler.compiling import Job
 
 
+@checks_keywords
 def profile(
-    fn: Callable[..., Any],
+    fn: Any,
     /,
     *args: Any,
     device: str | None = None,
@@ -35,7 +40,8 @@ def profile(
         True
 
     Args:
-        fn: a function, or a `jax.jit`, whose donation and shardings are kept.
+        fn: a function; or a `jax.jit`, `nnx.jit`, `eqx.filter_jit` or `pmap`, whose donation and
+            shardings are kept; or, with no arguments, one of JAX's `Traced` or `Lowered`.
         args: arrays or `jax.ShapeDtypeStruct`s, or pytrees of them. Only shapes are read.
         device: the TPU, where the arguments are not sharded over a `tpumem.mesh`.
         cycles: False stops once buffers are assigned. That is many times quicker and gives
@@ -45,40 +51,56 @@ def profile(
         timeout: seconds after which to give up with a `CompilerError`.
     """
     runtime.prepare()
+    from tpumem.compiler.compiling import Job
     from tpumem.compiler.lowering import lower
 
-    lowered = lower(fn, args, kwargs, device)
-    return profile_lowered(lowered, cycles=cycles, cache=cache, progress=progress, timeout=timeout)
+    job = Job.of(lower(fn, args, kwargs, device))
+    for note in job.lowered.notes:
+        warnings.warn(note, stacklevel=3)
+    return profile_job(job, cycles=cycles, cache=cache, progress=progress, timeout=timeout)
 
 
-def profile_lowered(
-    lowered: Lowered,
+def profile_job(
+    job: Job,
     *,
     cycles: bool = True,
     cache: bool = True,
     progress: bool = True,
     timeout: float | None = None,
+    stop: threading.Event | None = None,
 ) -> Profile:
-    """The half of `profile` that follows tracing. Several threads may be in it at once."""
+    """The half of `profile` that follows tracing. Several threads may be in it at once.
+
+    Setting `stop` ends the compile, with a `CompilerError`.
+    """
     from tpumem.compiler import compiling
 
-    path = compiling.cache_path(lowered)
+    lowered, path = job.lowered, compiling.cache_path(job)
     compiled = compiling.read_cache(path) if cache else None
     if compiled is None or (cycles and compiled.cycles is None):
         with Progress(progress) as line:
 
             def tick(seconds: float) -> None:
+                if stop is not None and stop.is_set():
+                    raise CompilerError("the compile was stopped")
                 if seconds > QUIET_SECONDS:
                     line.show(f"Compiling for a {lowered.device.name}: {seconds:.0f} s")
 
-            compiled = compiling.compile_for_tpu(lowered, cycles, timeout, tick)
+            compiled = compiling.compile_for_tpu(job, cycles, timeout, tick)
         if cache:
             compiling.write_cache(path, compiled)
     return read_hlo_proto(
         compiled.hlo_proto,
         compiled.cycles if cycles else None,
-        lambda file, line: linecache.getline(file, line).strip(),
+        _line_text,
         device=lowered.device,
         mesh=lowered.mesh,
         out_of_memory=compiled.out_of_memory,
+        notes=lowered.notes,
     )
+
+
+def _line_text(file: str, line: int) -> str:
+    """A cell's file name holds its kernel's process id. A cached compile may hold another's."""
+    in_this_kernel = re.sub(r"ipykernel_\d+", f"ipykernel_{os.getpid()}", file)
+    return (linecache.getline(file, line) or linecache.getline(in_this_kernel, line)).strip()

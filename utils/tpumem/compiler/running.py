@@ -16,7 +16,9 @@ import jax
 import numpy as np
 
 from tpumem.compiler import runtime
+from tpumem.compiler.keywords import checks_keywords
 from tpumem.compiler.lowering import mesh_of
+from tpumem.compiler.steps import Step, trace_step
 from tpumem.formats import devices
 from tpumem.formats.loading import describe, opened
 from tpumem.hlo.program import read_shape
@@ -55,6 +57,7 @@ class Timing:
         return text
 
 
+@checks_keywords
 def timeit(
     fn: Callable[..., Any], /, *args: Any, repeats: int = 10, warmup: int = 1, **kwargs: Any
 ) -> Timing:
@@ -71,33 +74,48 @@ def timeit(
         repeats: how many runs to time.
         warmup: how many to discard, after the one that compiles.
     """
-    if not callable(fn):
-        raise TpumemError(f"the first argument must be a function, not a {type(fn).__name__}")
     for name, n, least in (("repeats", repeats, 1), ("warmup", warmup, 0)):
         if not isinstance(n, int) or n < least:
             raise TpumemError(f"{name}={n!r}: it must be a whole number, {least} or more")
-    jitted: Any = fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)
     leaves, tree = jax.tree.flatten((args, kwargs))
     leaves = [_on_device(leaf) for leaf in leaves]
-    mesh = next(filter(None, map(mesh_of, leaves)), None)
-
-    def call(function: Callable[..., Any], given: list[Any]) -> tuple[float, Any]:
-        args, kwargs = jax.tree.unflatten(tree, jax.block_until_ready(given))
-        with jax.set_mesh(mesh) if mesh else nullcontext():
-            started = time.perf_counter()
-            result = jax.block_until_ready(function(*args, **kwargs))
-            return time.perf_counter() - started, result
-
-    tracing, traced = call(jitted.trace, leaves)
+    started = time.perf_counter()
+    step, call = _prepared(fn, tree, leaves)
+    tracing = time.perf_counter() - started
     # Donation is by position among the arguments that are not static: see which copies it takes.
-    given = _copied(leaves, [bool(traced.donate_argnums)] * len(leaves))
-    first, result = call(jitted, given)
+    given = _copied(leaves, [bool(step.traced.donate_argnums)] * len(leaves))
+    first, result = call(given)
     donated = [isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in given]
     devices = _devices_of(result) or _devices_of(leaves) or {jax.devices()[0]}
     del given, result
-    runs = [call(jitted, _copied(leaves, donated))[0] for _ in range(warmup + repeats)]
+    runs = [call(_copied(leaves, donated))[0] for _ in range(warmup + repeats)]
     kind = next(iter(devices)).device_kind
     return Timing(tuple(runs[warmup:]), tracing + first, kind, len(devices), _peak_bytes(devices))
+
+
+def _prepared(
+    fn: Callable[..., Any], tree: Any, leaves: list[Any]
+) -> tuple[Step, Callable[[list[Any]], tuple[float, Any]]]:
+    """The step, and a function that runs it on leaves and gives the seconds and the result.
+
+    Each run gets objects built anew from its leaves, so one that is updated in place is not yours.
+    """
+    mesh = next(filter(None, map(mesh_of, leaves)), None)
+
+    def context() -> Any:
+        return jax.set_mesh(mesh) if mesh else nullcontext()
+
+    with context():
+        step = trace_step(fn, *tree.unflatten(leaves))
+
+    def call(given: list[Any]) -> tuple[float, Any]:
+        args, kwargs = tree.unflatten(jax.block_until_ready(given))
+        with context():
+            started = time.perf_counter()
+            result = jax.block_until_ready(step.run(*args, **kwargs))
+            return time.perf_counter() - started, result
+
+    return step, call
 
 
 def _on_device(leaf: Any) -> Any:
@@ -142,6 +160,7 @@ def _find_in_trace(run: Path, compiled: Any) -> Profile:
     return min(named, key=lambda p: len(ours ^ _outline(HloProto.FromString(p.hlo_proto).module)))
 
 
+@checks_keywords
 def capture(
     fn: Callable[..., Any],
     /,
@@ -155,29 +174,26 @@ def capture(
     without a TPU, use `tpumem.profile`.
 
     Args:
-        fn: a function, or a `jax.jit`, whose donation and shardings are kept.
+        fn: any step that `tpumem.profile` takes. If it donates an argument, it gets a copy.
         args: real arrays, since the function is run.
         logdir: where to keep the trace for TensorBoard. By default it is not kept.
     """
     if not runtime.tpu_attached():  # JAX tries libtpu even so, which must not look for a host
         for name, value in runtime.COMPILE_ONLY.items():
             os.environ.setdefault(name, value)
-    import jax
-
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves((args, kwargs))):
         raise TpumemError("capture runs the function, so it needs arrays; for shapes, use profile")
-    jitted: Any = fn if hasattr(fn, "lower") else jax.jit(fn)
-    compiled = jitted.lower(*args, **kwargs).compile()  # so that the trace is of the run alone
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    step, call = _prepared(fn, tree, leaves)
+    compiled = step.traced.lower().compile()  # so that the trace is of the run alone
+    given = _copied(leaves, [bool(step.traced.donate_argnums)] * len(leaves))
     with tempfile.TemporaryDirectory(prefix="tpumem-") as scratch:
         folder = Path(logdir or scratch).expanduser()
         with jax.profiler.trace(folder):
-            jax.block_until_ready(jitted(*args, **kwargs))
+            call(given)
         traces = folder.glob("plugins/profile/*/*.xplane.pb")
         profile = _find_in_trace(max(traces, key=lambda path: path.stat().st_mtime_ns), compiled)
-    device = compiled.runtime_executable().local_devices()[0]
-    if device.platform == "cpu":
-        profile = replace(profile, device=devices.CPU)
-    elif profile.device is None:
-        named = devices.named_tpu(device.device_kind) if device.platform == "tpu" else devices.GPU
-        profile = replace(profile, device=named)
+    device = devices.identify(compiled.runtime_executable().local_devices()[0])
+    if device is not devices.GPU or profile.device is None:  # a trace knows more about a GPU
+        profile = replace(profile, device=device)
     return describe(profile)

@@ -1,7 +1,9 @@
 """Make it safe to load libtpu, on a machine with a TPU or without one."""
 
+import ctypes
 import os
 import platform
+import signal
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -93,3 +95,9 @@ def prepare() -> None:
     if not tpu_attached():
         for name, value in COMPILE_ONLY.items():
             os.environ.setdefault(name, value)
+
+
+def die_with_parent() -> None:
+    """Have Linux kill this process if the one that started it is killed."""
+    set_parent_death_signal = 1
+    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)

@@ -94,7 +94,7 @@ class Cost:
     @property
     def times(self) -> dict[Limit, float]:
         """Seconds by what sets the pace: "compute", "memory" and "network". Empty if unknown."""
-        untimed = any(collective.seconds is None for collective in self.collectives)
+        untimed = None in [op.seconds for op in self.ops] + [c.seconds for c in self.collectives]
         if self.cycles is None or speeds(self.device) is None or untimed:
             return {}
         times = {k: sum(op.seconds or 0.0 for op in self.ops if op.limit == k) for k in LIMITS}
@@ -196,7 +196,8 @@ def cost(profile: Profile, trips: int | Mapping[str, int] | None = None) -> Cost
             f"this profile ({profile.origin}) holds no program, so there is nothing to cost. "
             "Use tpumem.profile, or load a trace or an HloProto"
         )
-    assumed, rates = _assumed_trips(profile, trips), speeds(profile.device)
+    assumed = _assumed_trips(profile, trips)
+    rates = None if profile.compiled_for else speeds(profile.device)
     graph = Graph(parse_hlo_proto(profile.hlo_proto).module)
     named = op_cost.by_name(graph)
     single_ops = list(_ops(profile, graph, named, rates))
@@ -227,7 +228,10 @@ def cost(profile: Profile, trips: int | Mapping[str, int] | None = None) -> Cost
         ops=tuple(ops if estimated else (replace(part, seconds=None) for part in ops)),
         collectives=tuple(messages),
         uncosted=tuple(part for part in ops if estimated and part.cycles is None),
-        notes=tuple(_notes(profile, estimated)),
+        notes=(
+            *_notes(profile, estimated),
+            *_kernel_note(ops, messages, estimated and bool(rates)),
+        ),
         caveats=tuple(_caveats(profile, named, assumed)),
     )
 
@@ -272,7 +276,8 @@ def _ops(
         if op.cycles is None and (op.opcode == "copy-start" or launches.intersection(op.inside)):
             seconds = 0  # a transfer that goes on while other ops run
         limit: Limit = "compute" if computing >= moving else "memory"
-        yield OpCost(op, 1, op.cycles, flops, moved, seconds, limit)
+        is_opaque = op.cycles is None and op_cost.is_kernel(instruction)
+        yield OpCost(op, 1, op.cycles, flops, moved, None if is_opaque else seconds, limit)
 
 
 def _repeated(part: OpCost, n: int) -> OpCost:
@@ -297,13 +302,28 @@ def _notes(profile: Profile, estimated: bool) -> Iterator[str]:
             yield "There are no cycle estimates: profile it again without cycles=False."
         else:
             yield "This file holds no cycle estimates, so there is no time."
-    if speeds(profile.device) is None:
+    if profile.compiled_for:
+        yield f"The cycles are a {profile.compiled_for}'s. For a time, compile it for this device."
+    elif speeds(profile.device) is None and profile.device and profile.device.generation:
+        yield f"There is no time, because tpumem has no speeds for a {profile.device.name}."
+    elif speeds(profile.device) is None:
         yield "The time needs a TPU's speeds. If this is for one, name it: profile.on('v3-8')."
     elif (
         profile.device and not profile.device.topology and any(op.collective for op in profile.ops)
     ):
         name = f"{profile.device.generation}-8"
         yield f"The time needs the size of the machine. Name it, as in profile.on('{name}')."
+
+
+def _kernel_note(
+    ops: Sequence[OpCost], messages: Sequence[CollectiveCost], is_timed: bool
+) -> Iterator[str]:
+    if is_timed and (kernels := [part.op.name for part in ops if part.seconds is None]):
+        rest = sum(part.seconds or 0 for part in ops) + sum(m.seconds or 0 for m in messages)
+        yield (
+            f"The time is unknown, because the compiler does not estimate kernels: "
+            f"{listing(kernels)}. The rest of the program takes {duration(rest)}."
+        )
 
 
 def _caveats(
@@ -317,6 +337,8 @@ def _caveats(
             yield f"The loop {where} has unknown trips and counts once; pass trips= to set them."
     if any(op.collective and "start" in f"{op.opcode} {op.name}" for op in profile.ops):
         yield "Some collectives can overlap with other ops. The time takes no credit for that."
+    if profile.device and profile.device.slices > 1:
+        yield "Traffic between slices is not counted."
     if any(buffer.memory_space == _HOST for buffer in profile.buffers):
         yield "Transfers to and from the host are not timed, and can take far longer than the rest."
     if kernels := [op.name for op in profile.ops if op_cost.is_kernel(named[op.name][1])]:

@@ -44,20 +44,18 @@ HOP_SECONDS = 1e-6
 
 
 def speeds(device: Device | None) -> Speeds | None:
-    return SPEEDS.get(device.generation) if device else None
+    """`None` for a TPU whose clock is not published, and for links that are not modelled."""
+    if device is None or device.slices > 1 or device.splits_megacore:
+        return None
+    return SPEEDS.get(device.generation)
 
 
 Chip = tuple[int, ...]
 
 
-def grid(device: Device) -> tuple[int, ...]:
-    """Chips along each axis: (2, 4) for a v5e-8."""
-    return tuple(map(int, device.topology.partition(":")[2].split("x")))
-
-
 def chip_of(device: Device, device_id: int) -> Chip:
     """Where a device sits. Ids run through a chip's cores, then along x, y and z."""
-    sizes, index = grid(device), device_id // SPEEDS[device.generation].devices_per_chip
+    sizes, index = device.grid, device_id // SPEEDS[device.generation].devices_per_chip
     if not 0 <= index < math.prod(sizes):
         raise TpumemError(f"the program uses device {device_id}, which a {device.name} lacks")
     return tuple(index // math.prod(sizes[:axis]) % n for axis, n in enumerate(sizes))
@@ -80,16 +78,18 @@ def collective_seconds(kind: str, n_bytes: int, groups: Groups | None, device: D
 @lru_cache(maxsize=256)
 def _link_load(kind: str, groups: Groups, device: Device) -> tuple[float, int]:
     """How many times the array passes over the busiest link, and the hops that it waits for."""
-    sizes, ring = grid(device), SPEEDS[device.generation].ring
+    sizes, ring = device.grid, SPEEDS[device.generation].ring
+    is_torus = len(sizes) == 3 and all(n % 4 == 0 for n in sizes)  # whole cubes wrap on every axis
     placed = [[chip_of(device, i) for i in group] for group in groups]
     loads, links, hops = [0.0], 0.0, 0
     for axis, n in enumerate(sizes):
+        wraps = is_torus or n == ring
         rows = [[chip[axis] for chip in group] for group in placed]
-        across = math.prod(sizes) // n * (2 if n == ring else 1)  # links that a cut severs
+        across = math.prod(sizes) // n * (2 if wraps else 1)  # links that a cut severs
         loads += [_crossing(kind, rows, cut) / across for cut in range(1, n)]
         if reach := max(max(row) - min(row) for row in rows):
-            links += 2 if n == ring else 2 * (n - 1) / n  # of a chip, on average
-            hops += min(reach, n // 2) if n == ring else reach
+            links += 2 if wraps else 2 * (n - 1) / n  # of a chip, on average
+            hops += min(reach, n // 2) if wraps else reach
     if links:
         sent: dict[Chip, float] = defaultdict(float)
         for group in placed:

@@ -33,7 +33,7 @@ def compare(before: Profile, after: Profile) -> Comparison:
     require_profile("compare", before)
     require_profile("compare", after)
     old, new = ([life.buffer for life in Evidence.of(p).at_peak] for p in (before, after))
-    went, came = tuple(_unmatched(old, new)), tuple(_unmatched(new, old))
+    went, came = tuple(unmatched(old, new)), tuple(unmatched(new, old))
     said = [
         _change("The peak", "s", before.peak_bytes, after.peak_bytes)
         or "The peaks cannot be compared: a source does not give one.",
@@ -59,7 +59,9 @@ def _ratio(before: int | None, after: int | None) -> float | None:
     return 1.0 if before == after else before / after if after else math.inf
 
 
-def _unmatched(these: list[Buffer], those: list[Buffer]) -> Iterator[Buffer]:
+def unmatched(these: list[Buffer], those: list[Buffer]) -> Iterator[Buffer]:
+    """Those of `these` that have no like in `those`."""
+
     def likeness(buffer: Buffer) -> tuple[str, str, int]:
         return buffer.kind, buffer.shape.brief if buffer.shape else "", buffer.bytes
 

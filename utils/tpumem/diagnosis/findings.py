@@ -94,6 +94,26 @@ def verdict(profile: Profile) -> str:
     return f"The program {outcome} its peak is {size(peak)} of the {size(capacity)} on {core}."
 
 
+def _other_generation(profile: Profile) -> str | None:
+    if not profile.compiled_for or not profile.device:
+        return None
+    return (
+        f"It was compiled for a {profile.compiled_for}, and its layouts and order would differ if "
+        f"it were compiled for a {profile.device.generation}."
+    )
+
+
+def rematerialization(profile: Profile) -> str | None:
+    """Near its capacity XLA trades time for memory, and the peak stops following the program."""
+    if not profile.rematerialized:
+        return None
+    return (
+        f"XLA has rematerialized {counted(len(profile.rematerialized), 'op')} to squeeze the "
+        "program in: it computes them again rather than keep their results. That costs time, and "
+        "the peak hides how much the program has grown."
+    )
+
+
 def outline(evidence: Evidence) -> str | None:
     """Whether the curve is spiky or flat."""
     spike, curve = evidence.spike, evidence.profile.curve
@@ -114,6 +134,8 @@ def outline(evidence: Evidence) -> str | None:
 
 def _findings(evidence: Evidence, parts: Composition) -> Iterator[str | None]:
     yield verdict(evidence.profile)
+    yield _other_generation(evidence.profile)
+    yield rematerialization(evidence.profile)
     yield outline(evidence)
     yield from _buffers(evidence)
     yield _next_peak(evidence)

@@ -1,10 +1,12 @@
 """Which device a file is about, from the ways in which files say it."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
-from tpumem.model import Device, GiB, Profile
-from tpumem.model.device import DEVICES, USABLE_HBM
+from tpumem.model import Device, GiB, Profile, TpumemError, find_device
+from tpumem.model.device import GENERATIONS, USABLE_HBM, generation_of, machine
 
 CPU, GPU, TPU = Device("CPU"), Device("GPU"), Device("TPU")
 
@@ -22,20 +24,23 @@ _CODE_NAMES = {
 }
 
 
+def _title(generation: str) -> str:
+    return "TPU7x" if generation == "tpu7x" else f"TPU {generation}"
+
+
 def named_tpu(kind: str, count: int | None = None) -> Device:
     """From a name such as "TPU v6 Lite"."""
-    generation = re.sub(r" ?lite", "e", kind.lower().removeprefix("tpu").strip())
-    generation = "v5p" if generation == "v5" else generation
-    if generation not in USABLE_HBM:
+    generation = generation_of(kind)
+    if generation is None:
         return Device(kind or "TPU", count=count)
-    return Device(f"TPU {generation}", generation, count, USABLE_HBM[generation])
+    return Device(_title(generation), generation, count, USABLE_HBM[generation])
 
 
 def tpu_with(capacity_bytes: int) -> Device:
     """The generations differ in usable HBM, so an error's limit tells which it was."""
     for generation, usable in USABLE_HBM.items():
         if abs(usable - capacity_bytes) < 0.015 * GiB:
-            return Device(f"TPU {generation}", generation, None, capacity_bytes)
+            return Device(_title(generation), generation, None, capacity_bytes)
     return replace(TPU, capacity_bytes=capacity_bytes)
 
 
@@ -52,10 +57,25 @@ def dump_target(arguments: str) -> Device:
     for bounds in re.findall(r"(?:per_host|host)_bounds \{([^}]*)\}", arguments):
         for length in re.findall(r"\d{1,4}", bounds):
             chips *= int(length)
-    per_chip = 1 if device.generation in ("v5e", "v6e") else 2  # what the machine's name counts
-    return DEVICES.get(f"{device.generation}-{chips * per_chip}", device)
+    with suppress(TpumemError, KeyError):
+        return find_device(f"{device.generation}-{chips * GENERATIONS[device.generation].cores}")
+    return device
 
 
 def is_tiled(profile: Profile) -> bool:
     """Only a TPU's compiler tiles its arrays."""
     return any(buffer.shape and buffer.shape.tiles for buffer in profile.buffers)
+
+
+def identify(jax_device: Any) -> Device:
+    """The machine that a JAX device, attached or described, is part of."""
+    if jax_device.platform != "tpu":
+        return CPU if jax_device.platform == "cpu" else GPU
+    generation = generation_of(jax_device.device_kind)
+    if generation is None:
+        return Device(jax_device.device_kind)
+    members = jax_device.client.devices()
+    places = {tuple(member.coords[: GENERATIONS[generation].axes]) for member in members}
+    grid = tuple(len(set(axis)) for axis in zip(*places, strict=True))
+    slices = len({getattr(member, "slice_index", 0) for member in members})
+    return machine(generation, grid, slices, len(members) == 2 * len(places) * slices)

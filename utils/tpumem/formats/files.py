@@ -1,4 +1,4 @@
-"""The files in a source, through folders and archives, and the one way that tpumem writes a file.
+"""The files in a source, through folders and archives, and how to replace a file in one step.
 
 A file's kind is judged by its first bytes and never by its name. Nothing is written near a source.
 """
@@ -46,6 +46,7 @@ class FileKind(Enum):
     HLO_PROTO = "an HloProto"
     SAVED = "a saved profile"
     VIEWER_JSON = "memory viewer JSON"
+    REPORT_JSON = "a report's JSON"
     ASSIGNMENT = "a buffer assignment"
     MODULE = (
         "a program's text, which does not say where its buffers are; "
@@ -77,6 +78,10 @@ def _text_kind(text: str) -> FileKind:
         return FileKind.ASSIGNMENT
     if text.startswith("HloModule "):
         return FileKind.MODULE
+    if text.startswith("{") and all(
+        f'"{key}":' in text for key in ("peak_bytes", "capacity_bytes")
+    ):
+        return FileKind.REPORT_JSON
     if text.startswith(("{", "[")) and '"traceEvents"' in text:
         return FileKind.TIMELINE
     if text.startswith(("{", "[")) and _VIEWER_KEYS.search(text):

@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from tpumem.formats import devices, limits
+from tpumem.formats.executable import as_compiled, read_compiled
 from tpumem.formats.files import File, FileKind, Search, naming, read_up_to
 from tpumem.formats.oom import read_message
+from tpumem.formats.report_json import read_report_json
 from tpumem.formats.saved import read_saved
 from tpumem.formats.viewer_json import read_viewer_json
 from tpumem.formats.xplane import read_trace
@@ -134,6 +136,8 @@ def _read(file: File, dump: _Dump) -> Profile | None:
         return read_saved(file)
     if file.kind is FileKind.VIEWER_JSON:
         return read_viewer_json(file.text())
+    if file.kind is FileKind.REPORT_JSON:
+        return read_report_json(file.text())
     return read_message(file.text(limits.MESSAGE_BYTES))
 
 
@@ -160,7 +164,7 @@ class Catalog:
 
     def runs(self) -> Iterator[list[Entry]]:
         """Newest first, each read only when it is reached. Logs count where there is no profile."""
-        for kinds in (_PROFILES, (FileKind.TEXT,)):
+        for kinds in (_PROFILES, (FileKind.TEXT,), (FileKind.REPORT_JSON,)):
             found = False
             for files in self._grouped(*kinds):
                 if entries := self._run(files):
@@ -257,7 +261,7 @@ def _locate(source: Loadable) -> File | Path:
     if not isinstance(source, str | os.PathLike):
         raise TpumemError(
             f"cannot load a {type(source).__name__}: give a path, an error message or the "
-            "exception. For a function, use tpumem.profile"
+            "exception. For a function or a Lowered, use tpumem.profile"
         )
     return _path(source)
 
@@ -355,9 +359,7 @@ def _noted(profile: Profile, *notes: str) -> Profile:
     return replace(profile, notes=tuple(dict.fromkeys((*profile.notes, *notes))))
 
 
-def load(
-    source: Loadable | Profile, module: str | None = None, *, device: str | Device | None = None
-) -> Profile:
+def load(source: Any, module: str | None = None, *, device: str | Device | None = None) -> Profile:
     """Read a profile or an out-of-memory message. What it is, is decided by its content.
 
         >>> load("Used 17.50G of 15.48G hbm. Exceeded hbm capacity by 2.02G.")
@@ -368,12 +370,14 @@ def load(
     Args:
         source: a folder or file (a trace, an HloProto, an XLA dump, memory viewer JSON, a saved
             profile or a log, also zipped or gzipped), the bytes of one, a message, or the
-            exception that holds it.
+            exception that holds it; or one of JAX's `Compiled`.
         module: which program, by a name from `tpumem.modules`. The default is the one with the
             highest peak in the newest run.
         device: the TPU whose capacity to hold it against, instead of what the source says.
     """
     target = find_device(device) if device else None
+    if compiled := as_compiled(source):
+        source = describe(read_compiled(compiled))
     if isinstance(source, Profile):
         return source.on(target) if target else source
     with opened(source) as (search, catalog):

@@ -48,7 +48,7 @@ class Trace:
     known: dict[str, Any]  # fields of a Profile
 
 
-def _varint(stream: IO[bytes]) -> int | None:
+def read_varint(stream: IO[bytes]) -> int | None:
     value = 0
     for shift in range(0, 70, 7):
         if not (byte := stream.read(1)):
@@ -64,9 +64,14 @@ def _varint(stream: IO[bytes]) -> int | None:
 def _fields(stream: IO[bytes], end: int | None = None) -> Iterator[tuple[int, int]]:
     """The number and length of each message or string. What the caller leaves is skipped."""
     while end is None or stream.tell() < end:
-        if (tag := _varint(stream)) is None and end is None:
+        if (tag := read_varint(stream)) is None and end is None:
             return
-        if tag is None or tag < 8 or tag & 7 not in (0, 2) or (length := _varint(stream)) is None:
+        if (
+            tag is None
+            or tag < 8
+            or tag & 7 not in (0, 2)
+            or (length := read_varint(stream)) is None
+        ):
             raise FormatError(_DAMAGED)
         if tag & 7 == 0:
             continue

@@ -1,9 +1,13 @@
 """The TPUs that tpumem can compile for."""
 
+import math
+import re
 from dataclasses import dataclass
 
 from tpumem.model.errors import TpumemError
 from tpumem.model.formatting import GiB
+
+Grid = tuple[int, ...]  # chips along each axis
 
 
 @dataclass(frozen=True)
@@ -14,43 +18,117 @@ class Device:
     generation: str = ""  # "v3", "v5e" and so on; empty for what is not a TPU
     count: int | None = None
     capacity_bytes: int | None = None
-    topology: str = ""  # libtpu's name for it
+    topology: str = ""  # libtpu's name for one slice of it
+    slices: int = 1
+
+    @property
+    def grid(self) -> Grid:
+        """Chips along each axis of a slice: (2, 4) for a v5e-8. Empty if that is unknown."""
+        return tuple(map(int, re.findall(r"\d+", self.topology.partition(":")[2])))
+
+    @property
+    def splits_megacore(self) -> bool:
+        """Whether each core of a v4 or v5p is a device, where usually its two are one."""
+        if not self.topology or GENERATIONS[self.generation].core_gib is None:
+            return False
+        return self.count == 2 * math.prod(self.grid) * self.slices
 
 
-# The limit that the compiler prints when it refuses a program; the lower, where that varies.
-USABLE_HBM = {
-    generation: round(gib * GiB)
-    for generation, gib in {
-        "v2": 7.48,
-        "v3": 15.48,
-        "v4": 30.75,
-        "v5e": 15.75,
-        "v5p": 95.73,
-        "v6e": 31.24,
-    }.items()
+@dataclass(frozen=True)
+class Generation:
+    """`gib` is the limit that the compiler prints when it refuses a program, at its lowest."""
+
+    gib: float
+    axes: int
+    most_chips: int
+    cores: int = 2  # of a chip; a name such as v4-8 counts these
+    devices: int = 1  # of a chip
+    core_gib: float | None = None  # the limit where a megacore chip is split into two devices
+
+
+GENERATIONS = {
+    "v2": Generation(7.48, axes=2, most_chips=256, devices=2),
+    "v3": Generation(15.48, axes=2, most_chips=1024, devices=2),
+    "v4": Generation(30.75, axes=3, most_chips=4096, core_gib=15.25),
+    "v5e": Generation(15.75, axes=2, most_chips=256, cores=1),
+    "v5p": Generation(95.73, axes=3, most_chips=8960, core_gib=47.75),
+    "v6e": Generation(31.24, axes=2, most_chips=256, cores=1),
+    "tpu7x": Generation(94.75, axes=3, most_chips=9216, devices=2),
 }
+USABLE_HBM = {name: round(generation.gib * GiB) for name, generation in GENERATIONS.items()}
 
-_GRIDS = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
-_MACHINES = [
-    ("v2", 8, 8, "2x2"),
-    ("v3", 8, 8, "2x2"),
-    ("v3", 32, 32, "4x4"),
-    ("v4", 8, 4, "2x2x1"),  # named by cores, and two cores make one device
-    *(("v5e", chips, chips, grid) for chips, grid in _GRIDS.items()),
-    ("v5p", 8, 4, "2x2x1"),
-    *(("v6e", chips, chips, grid) for chips, grid in _GRIDS.items()),
-]
-DEVICES = {
-    f"{gen}-{n}": Device(f"{gen}-{n}", gen, count, USABLE_HBM[gen], f"{gen}:{grid}")
-    for gen, n, count, grid in _MACHINES
+_ALIASES = {
+    "v5": "v5p",
+    "v5lite": "v5e",
+    "v5litepod": "v5e",
+    "v6lite": "v6e",
+    "7x": "tpu7x",
+    "v7x": "tpu7x",
 }
+_NAME = re.compile(
+    r"(?:(?P<slices>[1-9]\d?\d?) ?[x×*] ?(?=v|tpu))?(?P<generation>[^:]+?)"
+    r"(?:-(?P<cores>\d{1,5})|:(?P<grid>[1-9]\d?\d?(?:x[1-9]\d?\d?){1,2}))"
+)
+_SMALL_CUBOIDS = {1: (1, 1, 1), 4: (2, 2, 1), 8: (2, 2, 2), 16: (2, 2, 4), 32: (2, 4, 4)}
+
+
+def generation_of(kind: str) -> str | None:
+    """From JAX's or a trace's name for a chip, such as "TPU v6 lite"."""
+    name = re.sub(r"^tpu[ _-]*| ", "", kind.lower())
+    name = _ALIASES.get(name, name)
+    return name if name in GENERATIONS else None
+
+
+def _usual_grid(generation: Generation, chips: int) -> Grid | None:
+    """The most compact grid of that many chips, which is the one that Google Cloud gives."""
+    if not 1 <= chips <= generation.most_chips:
+        return None
+    if generation.axes == 2:
+        side = 2 ** ((chips.bit_length() - 1) // 2)
+        is_sold = chips.bit_count() == 1 and (chips >= 4 or chips == generation.cores == 1)
+        return (side, chips // side) if is_sold else None
+    if chips % 64:
+        return _SMALL_CUBOIDS.get(chips)
+    cubes = chips // 64  # a larger slice is built from cubes of 4 × 4 × 4
+    sides = [n for n in range(1, cubes + 1) if cubes % n == 0]
+    grids = [(x, y, cubes // x // y) for x in sides for y in sides if cubes % (x * y) == 0]
+    return tuple(4 * n for n in sorted(min(grids, key=sum)))
+
+
+def machine(generation: str, grid: Grid, slices: int = 1, split_megacore: bool = False) -> Device:
+    """The Device for `slices` slices of a grid of chips."""
+    facts, chips = GENERATIONS[generation], math.prod(grid)
+    usual = _usual_grid(facts, chips)
+    is_usual = usual is not None and sorted(usual) == sorted(grid)
+    topology = f"{generation}:{'x'.join(map(str, usual if usual and is_usual else grid))}"
+    name = f"{generation}-{chips * facts.cores}" if is_usual else topology
+    count, gib = chips * facts.devices, facts.gib
+    if split_megacore and facts.core_gib:
+        name, count, gib = f"{name} without megacore", 2 * chips, facts.core_gib
+    if slices > 1:
+        name = f"{slices}x{name}"
+    return Device(name, generation, count * slices, round(gib * GiB), topology, slices)
 
 
 def find_device(device: str | Device) -> Device:
-    """The device that goes by a name such as "v3-8", "TPU v5e-1" or "v5litepod-8"."""
+    """The machine that goes by a name such as "v3-8", "v5litepod-8", "v5p:4x4x8" or "2xv6e-256"."""
     if isinstance(device, Device):
         return device
-    name = str(device).lower().removeprefix("tpu").strip(" -_").replace("v5litepod", "v5e")
-    if name not in DEVICES:
-        raise TpumemError(f"unknown device {device!r}; choose from {', '.join(DEVICES)}")
-    return DEVICES[name]
+    found = _NAME.fullmatch(str(device).lower().strip())
+    if found and (generation := generation_of(found["generation"])):
+        facts = GENERATIONS[generation]
+        grid: Grid | None = None
+        if found["grid"]:
+            grid = tuple(map(int, found["grid"].split("x")))
+        elif int(found["cores"]) % facts.cores == 0:
+            grid = _usual_grid(facts, int(found["cores"]) // facts.cores)
+        if grid and len(grid) == facts.axes and math.prod(grid) <= facts.most_chips:
+            return machine(generation, grid, int(found["slices"] or 1))
+    raise TpumemError(
+        f"unknown device {device!r}; choose from {', '.join(DEVICES)}, "
+        "or name another slice, as in v5p-128, v5p:4x4x12 or 2xv6e-256"
+    )
+
+
+_COMMON = "v2-8 v3-8 v3-32 v4-8 v5e-1 v5e-4 v5e-8 v5e-256 v5p-8 v6e-1 v6e-4 v6e-8 v6e-256 tpu7x-8"
+DEVICES = {name: find_device(name) for name in _COMMON.split()}

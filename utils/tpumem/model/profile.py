@@ -14,9 +14,10 @@ from tpumem.model.formatting import Displayable, printable, size
 from tpumem.model.shape import Shape
 
 _NOTEBOOK_CELL = re.compile(r"ipykernel_\d+|ipython-input|^<cell")
-_LIBRARY = re.compile(r"(site|dist)-packages/|tpumem/(fixes|compiler|search)/")
-# These are installed, but hold the models that a student is meant to read.
-_EXAMPLES = re.compile(r"(^|/)(tpucourse|tpumem/teaching)/")
+# The course's models are installed too, but they are what a student is meant to read.
+_LIBRARY = re.compile(
+    r"(site|dist)-packages/(?!tpucourse/|tpumem/teaching/)|tpumem/(fixes|compiler|search)/"
+)
 
 HBM = 0  # the memory space that runs out; 1 is on chip and 5 is the host
 
@@ -35,8 +36,7 @@ class Source:
     @property
     def is_library(self) -> bool:
         """Whether the line is in an installed package, and so not the reader's to change."""
-        path = self.file.replace("\\", "/")
-        return bool(_LIBRARY.search(path)) and not _EXAMPLES.search(path)
+        return bool(_LIBRARY.search(self.file.replace("\\", "/")))
 
     @property
     def brief(self) -> str:
@@ -151,6 +151,7 @@ class Profile(Displayable):
     origin: str = "compiled"  # or the kind of file that it was read from
     notes: tuple[str, ...] = ()
     hlo_proto: bytes | None = None
+    compiled_for: str = ""  # the generation, where `on` has put another in `device`
 
     @property
     def capacity_bytes(self) -> int | None:
@@ -177,6 +178,12 @@ class Profile(Displayable):
         return any(op.operands for op in self.ops)
 
     @cached_property
+    def rematerialized(self) -> tuple[Op, ...]:
+        """The ops that XLA added by itself to lower the peak, apart from any `jax.checkpoint`."""
+        ops = self.ops or {buffer.op.name: buffer.op for buffer in self.buffers}.values()
+        return tuple(op for op in ops if ".remat" in op.name)
+
+    @cached_property
     def peak_position(self) -> int | None:
         """The first position at which the curve is highest."""
         return self.curve.index(max(self.curve)) if self.curve else None
@@ -190,6 +197,7 @@ class Profile(Displayable):
 
     def live_at(self, position: int | None, memory_space: int = HBM) -> list[Buffer]:
         """The buffers live at `position`, largest first. `None` stands for the peak."""
+        position = self.peak_position if position is None else position
         if position is None:
             return [b for b in self.peak_buffers if b.memory_space == memory_space]
         if not 0 <= operator.index(position) < len(self.curve):
@@ -205,7 +213,15 @@ class Profile(Displayable):
 
     def on(self, device: str | Device) -> Profile:
         """The same buffers, held against the capacity of `device`. Nothing is compiled again."""
-        return replace(self, device=find_device(device))
+        target, before = find_device(device), self.compiled_for
+        if self.device and not before:
+            before = self.device.generation
+        compiled_for = "" if before == target.generation else before
+        # The compiler's refusal was about its own capacity. An error message has nothing else.
+        refused = self.out_of_memory and (
+            not self.curve or target.capacity_bytes == self.capacity_bytes
+        )
+        return replace(self, device=target, compiled_for=compiled_for, out_of_memory=refused)
 
     def __repr__(self) -> str:
         peak = "unknown" if self.peak_bytes is None else size(self.peak_bytes)

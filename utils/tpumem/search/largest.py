@@ -12,6 +12,7 @@ from typing import Any
 from tpumem.compiler import runtime
 from tpumem.compiler.profiling import profile
 from tpumem.compiler.progress import Progress
+from tpumem.diagnosis.findings import rematerialization
 from tpumem.model import CompilerError, Profile, TpumemError, size
 from tpumem.views.table import Table
 
@@ -59,11 +60,15 @@ class Largest:
                 "value": str(trial.value),
                 "memory": ("refused" if trial.bytes is None else size(trial.bytes)).rjust(10),
                 "outcome": "fits" if trial.fits else "too large",
+                "remark": "rematerialized"
+                if trial.profile and trial.profile.rematerialized
+                else "",
             }
             for trial in sorted(self.tried, key=lambda trial: trial.value)
         ]
         table = Table(rows, right=["value", "memory"]).text(indent="  ", header=False)
-        return f"{verdict}\n{len(self.tried)} compiled:\n{table}"
+        squeezed = rematerialization(self.profile) if self.profile else None
+        return "\n".join(filter(None, [verdict, squeezed, f"{len(self.tried)} compiled:", table]))
 
 
 def largest(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -13,7 +14,7 @@ from html import escape
 from typing import TYPE_CHECKING, Any
 
 from tpumem.compiler import runtime
-from tpumem.compiler.profiling import profile_lowered
+from tpumem.compiler.profiling import profile_job
 from tpumem.compiler.progress import QUIET_SECONDS, Progress
 from tpumem.cost.estimate import Cost, cost
 from tpumem.model import Displayable, Profile, TpumemError, duration, find_device, printable, size
@@ -227,11 +228,15 @@ def sweep(
     if workers is not None and (not isinstance(workers, int) or workers < 1):
         raise TpumemError(f"workers={workers!r}: it must be a positive whole number")
     runtime.prepare()
+    from tpumem.compiler.compiling import Job
     from tpumem.compiler.equivalence import Checker
     from tpumem.compiler.lowering import lower
 
     checker = None if check is None else Checker(check, tolerance)
-    compile_ = partial(profile_lowered, cycles=cycles, cache=cache, progress=False, timeout=timeout)
+    stop = threading.Event()
+    compile_ = partial(
+        profile_job, cycles=cycles, cache=cache, progress=False, timeout=timeout, stop=stop
+    )
     pool = ThreadPoolExecutor(workers or len(os.sched_getaffinity(0)))
     rows, compiles, started = list[Row](), dict[str, Future[Profile]](), time.monotonic()
 
@@ -245,11 +250,11 @@ def sweep(
         try:  # on this thread, because tracing reads JAX's thread-local settings
             fn, own_args = variant.program(args)
             fn = _with_gradient(fn, grad)
-            lowered = lower(fn, own_args, {}, device)
+            job = Job.of(lower(fn, own_args, {}, device))
         except Exception as error:
             return replace(row, error=_brief(error))
-        compiles[row.name] = pool.submit(compile_, lowered)
-        return _checked(row, checker, fn, own_args, lowered.mesh) if checker else row
+        compiles[row.name] = pool.submit(compile_, job)
+        return _checked(row, checker, fn, own_args, job.lowered.mesh) if checker else row
 
     try:
         with Progress(progress) as line:
@@ -259,7 +264,8 @@ def sweep(
             while wait(compiles.values(), timeout=0.2).not_done:
                 report()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        stop.set()
+        pool.shutdown(cancel_futures=True)
     return Sweep(tuple(row if row.error else _finished(row, compiles[row.name]) for row in rows))
 
 
@@ -335,7 +341,7 @@ def _notes(rows: Sequence[Row]) -> list[str]:
     if any(row.equal is not None for row in rows):
         notes.append("Results were compared with the first row's on the CPU, at a small size.")
     for row in rows:
-        caveats = row.cost.caveats if row.cost else ()
+        caveats = (*row.profile.notes, *row.cost.caveats) if row.profile and row.cost else ()
         notes += [f"{row.name}: {note}" for note in (row.error, row.remark, *caveats) if note]
     return [printable(note) for note in notes]
 

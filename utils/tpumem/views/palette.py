@@ -1,4 +1,4 @@
-"""The colours of every figure. The hues are Okabe and Ito's, which suit colour blindness."""
+"""The colours of all that Python draws: Okabe and Ito's hues, which suit colour blindness."""
 
 BLUE, ORANGE, GREEN, VERMILION = "#0072b2", "#e69f00", "#009e73", "#d55e00"
 SKY, PURPLE, YELLOW = "#56b4e9", "#cc79a7", "#f0e442"

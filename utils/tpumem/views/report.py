@@ -7,7 +7,9 @@ from typing import Any
 from tpumem.cost.collectives import Collective
 from tpumem.diagnosis.evidence import spelled, where
 from tpumem.diagnosis.findings import Diagnosis, diagnose
+from tpumem.diagnosis.gate import Gate
 from tpumem.diagnosis.lifetimes import Lifetime
+from tpumem.formats import report_json
 from tpumem.formats.loading import Module
 from tpumem.model import Buffer, Profile, printable, size
 from tpumem.views.table import Table
@@ -95,16 +97,24 @@ def modules_data(modules: Sequence[Module]) -> dict[str, Any]:
     return {"modules": [asdict(module) for module in modules]}
 
 
-def report_data(profile: Profile) -> dict[str, Any]:
+def report_data(profile: Profile, gate: Gate | None = None) -> dict[str, Any]:
     """What `tpumem report --json` prints."""
-    return {
+    data: dict[str, Any] = {
         "module": profile.module,
         "peak_bytes": profile.peak_bytes,
         "capacity_bytes": profile.capacity_bytes,
         "fits": profile.fits,
         "buffers": [_buffer_data(buffer) for buffer in profile.peak_buffers],
         "diagnosis": _diagnosis_data(diagnose(profile)),
+        "device": profile.device and profile.device.name,
+        "needed_bytes": profile.needed_bytes,
+        "rematerialized_ops": len(profile.rematerialized),
+        "version": report_json.VERSION,
     }
+    if gate is not None:
+        grew = [_buffer_data(buffer) for buffer in gate.grew]
+        data["gate"] = {"passed": gate.passed, "sentences": gate.sentences, "grew": grew}
+    return data
 
 
 def _buffer_data(buffer: Buffer) -> dict[str, Any]:
@@ -116,6 +126,8 @@ def _buffer_data(buffer: Buffer) -> dict[str, Any]:
         "opcode": buffer.opcode,
         "source": buffer.source and str(buffer.source),
         "replica_groups": buffer.replica_groups,
+        "kind": buffer.kind,
+        "scope": buffer.scope,
     }
 
 

@@ -1,4 +1,4 @@
-// Unpacking what payload.py packed, and asking it what is live.
+// Unpacking what page.py packed, and asking it what is live.
 
 export const HBM = 0;
 

@@ -1,0 +1,128 @@
+"""`tpumem run`: which program it picks, what the script sees, and what it says on failure."""
+
+import json
+import textwrap
+
+import psutil
+import pytest
+
+from tpumem.cli import main
+
+PROGRAMS = """
+import jax, jax.numpy as jnp, numpy as np
+w = np.ones((256, 256), "float32")
+def loss(w): return jnp.tanh(w @ w).sum()
+@jax.jit
+def predict(w): return w @ w
+@jax.jit
+def update(w): return w - jax.grad(loss)(w)
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+
+    def run(code, *options, before="", script=("train.py",)):
+        (tmp_path / "train.py").write_text(before + PROGRAMS + textwrap.dedent(code))
+        status = main(["run", "--json", *options, *script])
+        out, err = capfd.readouterr()
+        return status, json.loads(out) if out else None, err
+
+    return run
+
+
+def said(report):
+    return " ".join(report["diagnosis"]["sentences"])
+
+
+def test_the_script_gets_its_arguments_devices_and_settings_and_prints_to_standard_error(run):
+    code = """
+    import sys
+    assert jax.distributed.initialize.__module__ == "__main__"  # so it reaches for no cluster
+    print("argv", sys.argv[1:], len(jax.devices()), __name__)
+    print(jnp.zeros(1).dtype)
+    update(w)
+    """
+    setting = "import os; os.environ['JAX_ENABLE_X64'] = '1'\n"
+    script = ("train.py", "--json", "--", "-m", "x y")
+    status, report, err = run(code, "--device", "v4-32", before=setting, script=script)
+    assert "argv ['--json', '--', '-m', 'x y'] 16 __main__\nfloat64" in err
+    assert (status, report["module"]) == (0, "jit_update")
+    assert "runs on only 1 of the 16 devices" in said(report)
+
+
+def test_it_stops_at_the_first_gradient_that_would_run_and_nothing_runs_after(run, tmp_path):
+    code = """
+    import atexit, subprocess
+    atexit.register(lambda: open("cleaned", "w"))
+    open("loader", "w").write(str(subprocess.Popen(["sleep", "600"]).pid))
+    predict(w), jax.eval_shape(jax.grad(loss), w), jax.make_jaxpr(jax.grad(loss))(w)
+    spare = jnp.ones((1024, 1024))
+    try:
+        update(w)
+    finally:
+        open("cleaned", "w")
+    """
+    _, report, _ = run(code)
+    assert report["module"] == "jit_update" and not (tmp_path / "cleaned").exists()
+    assert "holds another 4.0 MiB of arrays" in said(report)
+    loader = int((tmp_path / "loader").read_text())
+    assert not psutil.pid_exists(loader) or psutil.Process(loader).status() == "zombie"
+
+
+@pytest.mark.parametrize(
+    ("code", "options", "module"),
+    [
+        ("update(w), predict(w)", ["--function", "predict"], "jit_predict"),
+        ("update(w), jax.pmap(loss)(w[None])", ["--function", "loss"], "jit__fun"),
+        ("update.lower(w).compile()(w)", [], "jit_update"),
+        ("jax.lax.scan(lambda w, _: (update(w), None), w, length=3)", [], "jit_scan"),
+        (
+            "import threading; t = threading.Thread(target=update, args=[w]); t.start(); t.join()",
+            [],
+            "jit_update",
+        ),
+    ],
+    ids=["named", "named pmap", "ahead of time", "eager scan", "thread"],
+)
+def test_other_ways_to_reach_a_program(run, code, options, module):
+    assert run(code, *options)[1]["module"] == module
+
+
+def test_a_module_is_run_from_the_working_folder(run):
+    _, report, _ = run(
+        "import sys; assert sys.argv[1:] == ['-x']; update(w)", script=("-m", "train", "-x")
+    )
+    assert any("train.py" in (buffer["source"] or "") for buffer in report["buffers"])
+
+
+@pytest.mark.parametrize(
+    ("code", "options", "says"),
+    [
+        ("predict(w); 1 / 0", [], "raised ZeroDivisionError (division by zero) before a jitted"),
+        ("predict(w); raise SystemExit(3)", [], "exited with 3 before"),
+        ("predict(w); jax.grad(loss)(w)", [], "wrap the step in jax.jit"),
+        ("predict(w)", ["--function", "step"], "ended without a call of step"),
+    ],
+    ids=["raises", "exits", "eager gradient", "no such function"],
+)
+def test_a_script_with_no_step_gets_the_cause_and_its_programs(run, code, options, says):
+    status, report, err = run(code, *options)
+    last = err.splitlines()[-1]
+    assert (status, report) == (2, None)
+    assert says in last and "It compiled predict; choose one with --function" in last
+
+
+def test_a_killed_script_and_bad_options_are_explained(run):
+    assert "run out of this machine's memory" in run("import os; os.kill(os.getpid(), 9)")[2]
+    assert "absent.py: no such file" in run("", script=["absent.py"])[2]
+    assert "unknown device 'v9-8'" in run("", "--device", "v9-8")[2]
+    assert "this would change train.py" in run("", "--save", "train.py")[2]
+
+
+def test_it_is_held_to_a_baseline_that_it_saved(run):
+    assert run("update(w)", "--save", "base.tpumem", "--budget", "1GiB")[0] == 0
+    status, report, err = run("update(np.ones((512, 512), 'float32'))", "--baseline", "base.tpumem")
+    assert (status, report["gate"]["passed"]) == (1, False)
+    assert "1.0 MiB: w (f32[512,512])" in err

@@ -1,0 +1,162 @@
+"""Any way of writing a step, to the one jitted program that calling it would run.
+
+`nnx.jit`, `eqx.filter_jit`, `pmap` and their like all end in a call of `jax.jit`. So nothing here
+knows a framework: the step is traced, and if all it does is make such a call, that is the program.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, cast
+
+import jax
+import numpy as np
+from jax.extend import source_info_util
+
+from tpumem.compiler import jax_internals
+from tpumem.compiler.jax_internals import JitCall
+from tpumem.model import TpumemError
+
+ARRAY_TYPES = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
+_SCALAR_TYPES = (bool, int, float, complex)
+_JIT_TYPE = type(jax.jit(abs))
+
+source_info_util.register_exclusion(__file__)  # the wrappers here are no lines of the user's
+
+
+@dataclass(frozen=True)
+class Step:
+    """`traced` is a `jax.stages.Traced`, and `run` is called with the step's own arguments."""
+
+    traced: Any
+    run: Callable[..., Any]
+    notes: tuple[str, ...] = ()
+
+
+def trace_step(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step:
+    if not callable(fn):
+        raise TpumemError(f"the first argument must be a function, not a {type(fn).__name__}")
+    if isinstance(fn, _JIT_TYPE):
+        return Step(cast(Any, fn).trace(*args, **kwargs), fn)
+    thread, calls, tracers = threading.get_ident(), list[JitCall](), list[Any]()
+    function, keep_traced = as_pure(fn, args, kwargs, tracers.extend)
+    jitted, given = jax.jit(function), keep_traced((args, kwargs))
+
+    def record(call: JitCall) -> None:
+        if threading.get_ident() == thread and call.function is not function:
+            calls[:] = [call]  # an outer call ends after those inside it
+
+    with jax_internals.PATCHING, jax_internals.watch_jit_calls(record):
+        traced = jitted.trace(*given[0], **given[1])
+    originals = dict(zip(map(id, tracers), jax.tree.leaves(given), strict=True))
+    if calls and _does_nothing_else(traced.jaxpr.jaxpr, calls[0], originals):
+        inner = (calls[0].args, calls[0].kwargs)
+        inner_args, inner_kwargs = jax.tree.map(lambda x: originals.get(id(x), x), inner)
+        return Step(calls[0].jitted().trace(*inner_args, **inner_kwargs), fn)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = keep_traced((args, kwargs))
+        return jitted(*args, **kwargs)
+
+    return Step(traced, run, tuple(_notes_on_inner_calls(traced.jaxpr.jaxpr)))
+
+
+def as_pure(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    on_call: Callable[[list[Any]], None] = lambda leaves: None,
+) -> tuple[Callable[..., Any], Callable[[Any], Any]]:
+    """A function for `jax.jit`, and one that takes out of `(args, kwargs)` what it can't trace.
+
+    The first closes over those leaves. If `fn` changes arrays in place, as in a Flax NNX module, it
+    returns their new values too, or else the compiler would drop the work of making them.
+    """
+    tree: Any
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    # Python numbers are traced where a bare `jax.jit` would do. Any other jit decides for itself.
+    is_plain = not hasattr(fn, "lower") and all(map(_is_jax_value, leaves))
+    is_traced = [is_plain or isinstance(leaf, ARRAY_TYPES) for leaf in leaves]
+
+    def keep_traced(arguments: Any) -> Any:
+        pairs = zip(jax.tree.leaves(arguments), is_traced, strict=True)
+        return tree.unflatten(leaf if traced else None for leaf, traced in pairs)
+
+    @functools.wraps(fn, updated=())  # for the names of the function and of its arguments
+    def pure(*args: Any, **kwargs: Any) -> Any:
+        given = jax.tree.leaves((args, kwargs))
+        on_call(given)
+        remaining, pairs = iter(given), zip(leaves, is_traced, strict=True)
+        args, kwargs = tree.unflatten(next(remaining) if traced else x for x, traced in pairs)
+        result = fn(*args, **kwargs)
+        known = set(map(id, (*given, *leaves, *jax.tree.leaves(result))))
+        changed = [leaf for leaf in jax.tree.leaves((args, kwargs)) if id(leaf) not in known]
+        return jax.tree.map(
+            lambda x: x if _is_jax_value(x) else None, (result, changed) if changed else result
+        )
+
+    pure.__name__ = function_name(fn)
+    return pure, keep_traced
+
+
+def _is_jax_value(leaf: Any) -> bool:
+    return isinstance(leaf, ARRAY_TYPES + _SCALAR_TYPES)
+
+
+def function_name(fn: Any) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return getattr(fn, "__name__", type(fn).__name__)
+
+
+def call_name(call: JitCall) -> str:
+    """The name of the function that was jitted. `pmap` jits one of its own, around the user's."""
+    return function_name(jax_internals.pmapped_function(call.function) or call.function)
+
+
+def takes_gradient(jaxpr: Any) -> bool:
+    """JAX puts the equations of a backward pass in a scope called `transpose(...)`."""
+    return any("transpose(" in str(eqn.source_info.name_stack) for eqn in _equations(jaxpr))
+
+
+def is_builtin(call: JitCall) -> bool:
+    """Whether JAX jitted one of its own functions, as it does for `jnp.tanh`."""
+    function = call.function
+    module = getattr(getattr(function, "func", function), "__module__", None) or ""
+    return module.startswith("jax.") and not jax_internals.pmapped_function(function)
+
+
+def _does_nothing_else(jaxpr: Any, call: JitCall, originals: dict[int, Any]) -> bool:
+    """Whether `jaxpr` only makes `call`, and passes it all of its own arguments that it uses."""
+    if [eqn.primitive.name for eqn in jaxpr.eqns] != ["jit"] or is_builtin(call):
+        return False
+    leaves = jax.tree.leaves((call.args, call.kwargs))
+    passed = {id(leaf) for leaf in leaves if isinstance(leaf, jax.core.Tracer)}
+    used = set(map(id, jaxpr.eqns[0].invars)) & set(map(id, jaxpr.invars))
+    return passed <= originals.keys() and len(passed) == len(used)
+
+
+def _notes_on_inner_calls(jaxpr: Any) -> Iterator[str]:
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "xla_pmap":
+            raise TpumemError(
+                "this jax compiles pmap in its old way, which tpumem cannot follow. "
+                "Set JAX_PMAP_SHMAP_MERGE=1, or update jax"
+            )
+        if eqn.primitive.name == "jit" and any(eqn.params["donated_invars"]):
+            yield (
+                f"{eqn.params['name']} donates its arguments, but the function around it does more "
+                "than call it, and so they were compiled as one program with no donation. "
+                "Profile the jitted function itself."
+            )
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    """Those of a jaxpr, and of every jaxpr inside it."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for value in eqn.params.values():
+            for part in value if isinstance(value, tuple | list) else [value]:
+                if hasattr(part, "eqns"):
+                    yield from _equations(part)

@@ -1,0 +1,85 @@
+"""Hold a profile to a budget and to a baseline, for a project's own CI."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tpumem.diagnosis.comparison import unmatched
+from tpumem.diagnosis.evidence import named, where
+from tpumem.model import Buffer, Profile, Summary, TpumemError, counted, printable, size
+
+_LISTED = 5
+
+
+@dataclass(frozen=True, repr=False)
+class Gate(Summary):
+    """`grew` holds the buffers at the peak that the baseline's has no like for, largest first."""
+
+    passed: bool
+    grew: tuple[Buffer, ...]
+    sentences: tuple[str, ...]
+
+
+def gate(
+    profile: Profile, budget: int | None, baseline: Profile | None, tolerance: float = 0
+) -> Gate:
+    """The memory needed may be at most `budget`, and `1 + tolerance` times the baseline's."""
+    needed = profile.needed_bytes
+    if needed is None:
+        if profile.out_of_memory:
+            return Gate(False, (), ("The program ran out of memory, so it fails the check.",))
+        raise TpumemError("the source does not give its peak, so it cannot be held to a limit")
+    limits = {} if budget is None else {f"the budget of {size(budget)}": float(budget)}
+    if baseline is not None:
+        if baseline.needed_bytes is None:
+            raise TpumemError("the baseline does not give its peak")
+        slack = f" plus {tolerance * 100:g}%" if tolerance else ""
+        name = f"the baseline of {size(baseline.needed_bytes)}{slack}"
+        limits[name] = baseline.needed_bytes * (1 + tolerance)
+    said = [
+        f"FAILED: the program needs {size(needed)}, which is {size(needed - limit)} over {name}."
+        if needed > limit
+        else f"Passed: the program needs {size(needed)}, which is within {name}."
+        for name, limit in limits.items()
+    ]
+    passed, grew = needed <= min(limits.values()), tuple[Buffer, ...]()
+    if baseline is not None:
+        before, after = baseline.peak_buffers, profile.peak_buffers
+        grew = tuple(unmatched(after, before))
+        if not passed:
+            said += _listed("New or larger at the peak:", grew)
+            said += _listed("Gone or smaller:", tuple(unmatched(before, after)))
+    said += _doubts(profile, baseline)
+    return Gate(passed, grew, tuple(map(printable, said)))
+
+
+def _listed(heading: str, buffers: tuple[Buffer, ...]) -> list[str]:
+    alike = defaultdict(list)
+    for buffer in buffers:
+        alike[f"{named(buffer)}{where(buffer, ' from ')}"].append(buffer.bytes)
+    ranked = sorted(alike.items(), key=lambda pair: -sum(pair[1]))
+    lines = [
+        f"  {size(sum(sizes))}: {f'{len(sizes)} × ' if len(sizes) > 1 else ''}{name}"
+        for name, sizes in ranked[:_LISTED]
+    ]
+    if rest := [n_bytes for _, sizes in ranked[_LISTED:] for n_bytes in sizes]:
+        lines.append(f"  {size(sum(rest))}: {counted(len(rest), 'other buffer')}")
+    return [heading, *lines] if lines else []
+
+
+def _doubts(profile: Profile, baseline: Profile | None) -> Iterator[str]:
+    if profile.rematerialized:
+        before = (
+            f", against {len(baseline.rematerialized)} in the baseline"
+            if baseline and baseline.curve
+            else ""
+        )
+        yield (
+            f"XLA has rematerialized {counted(len(profile.rematerialized), 'op')}{before}. It does "
+            "that to squeeze a program in, so the figure above hides growth."
+        )
+    if profile.fits is False:
+        yield "The program does not fit its device."
+    devices = [p.device for p in (profile, baseline) if p and p.device and p.device.generation]
+    if len({device.generation for device in devices}) > 1:
+        yield f"The program is for a {devices[0].name}, but the baseline for a {devices[1].name}."

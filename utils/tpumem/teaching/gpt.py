@@ -1,5 +1,0 @@
-import sys
-
-from tpucourse.models import gpt
-
-sys.modules[__name__] = gpt

@@ -1,3 +1,0 @@
-from tpucourse.notebook.displays import lifetime_chart
-
-__all__ = ["lifetime_chart"]
