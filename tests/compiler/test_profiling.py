@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -108,7 +109,8 @@ def test_stopping_early_gives_the_same_memory(compiles):
     early, full = quick(nested, SQUARE), tpumem.profile(nested, SQUARE, device="v3-8")
     assert (early.curve, early.temp_bytes) == (full.curve, full.temp_bytes)
     assert any(op.cycles for op in full.ops) and not any(op.cycles for op in early.ops)
-    assert quick(nested, SQUARE) == early and len(compiles) == 2
+    again = quick(nested, SQUARE)  # from the second compile, whose proto has another caller's line
+    assert again == replace(early, hlo_proto=full.hlo_proto) and len(compiles) == 2
 
 
 def test_the_cache_is_keyed_by_program_and_device(compiles):

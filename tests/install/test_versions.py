@@ -34,6 +34,7 @@ def test_the_library_passes_its_tests(stack, tmp_path):
             *(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"),
             *("-m", "not pinned and not slow", "-p", "tests.install.no_browser"),
             *(f"tests/{folder}" for folder in LIBRARY),
+            "tests/run/test_command.py",
         ],
         cwd=ROOT,
         env=environments.activated(python) | {"TPUMEM_CACHE": str(tmp_path / "cache")},

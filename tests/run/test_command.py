@@ -64,7 +64,8 @@ def test_it_stops_at_the_first_gradient_that_would_run_and_nothing_runs_after(ru
     finally:
         open("cleaned", "w")
     """
-    _, report, _ = run(code)
+    _, report, err = run(code)
+    assert "outside jax.jit" not in err
     assert report["module"] == "jit_update" and not (tmp_path / "cleaned").exists()
     assert "holds another 4.0 MiB of arrays" in said(report)
     loader = int((tmp_path / "loader").read_text())

@@ -139,11 +139,11 @@ def pmapped_function(jitted: Callable[..., Any]) -> Any:
 
 def is_in_eager_gradient() -> bool:
     """Whether the current trace is that of a `jax.grad` which no `jax.jit` encloses."""
-    trace, kinds = Global.TRACE_CONTEXT.get().trace, []
+    trace, kinds = Global.TRACE_CONTEXT.get().trace, set()
     while trace is not None:
-        kinds.append(type(trace).__name__)
+        kinds.add(type(trace).__name__)
         trace = getattr(trace, "parent_trace", None)
-    return kinds[-1] == "EvalTrace" and not {"JVPTrace", "LinearizeTrace"}.isdisjoint(kinds)
+    return "DynamicJaxprTrace" not in kinds and bool(kinds & {"JVPTrace", "LinearizeTrace"})
 
 
 class _Intercepted(Exception):

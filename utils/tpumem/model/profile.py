@@ -26,7 +26,7 @@ BufferKind = Literal["argument", "output", "constant", "temporary"]
 
 @dataclass(frozen=True)
 class Source:
-    """A line of Python. `text` is the line itself, where it was at hand when compiling."""
+    """A line of Python. `text` is the line itself, if it could be read when compiling."""
 
     file: str
     line: int
