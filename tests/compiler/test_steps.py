@@ -169,6 +169,7 @@ def test_the_cache_is_keyed_by_the_compilers_settings(cache, setting, value):
     assert len(list(cache.iterdir())) == 2
 
 
+@pytest.mark.pinned  # a later JAX makes them arguments
 def test_the_cache_is_keyed_by_the_values_of_large_constants(cache):
     for last in (1, 2, 1):
         constant = np.append(np.arange(1023), last).astype("float32")
@@ -228,3 +229,40 @@ def test_another_device_has_its_own_verdict_and_no_time():
     moved = tpumem.cost(timed.on("v6e-8"))
     assert moved.seconds is None and re.search("cycles are a v3's", str(moved))
     assert tpumem.cost(timed.on("v6e-8").on("v3-8")).seconds == tpumem.cost(timed).seconds
+
+
+def test_a_constant_does_not_shift_which_arguments_count_as_read():
+    constant = np.arange(1024, dtype="float32")
+    assert quick(lambda unread, x: x * constant, array(8), WHOLE).notes == ()
+
+
+def test_a_gradient_that_nothing_returns_gets_a_warning():
+    state = {"w": np.ones((1024, 8), "float32")}
+
+    def step(x):
+        loss, gradient = jax.value_and_grad(lambda w: jnp.tanh(x @ w).sum())(state["w"])
+        state["pending"] = gradient
+        return loss
+
+    with pytest.warns(UserWarning, match="backward pass is left out"):
+        quick(step, WHOLE)
+
+
+def test_a_method_that_stores_its_update_is_counted_and_leaves_its_object_alone():
+    class Trainer:
+        def step(self, x):
+            loss, gradient = jax.value_and_grad(lambda w: jnp.tanh(x @ w).sum())(self.w)
+            self.w = self.w - gradient
+            return loss
+
+    trainer = Trainer()
+    trainer.w = w = np.ones((1024, 1024), "float32")
+    outputs = [b for b in quick(trainer.step, WHOLE).peak_buffers if b.kind == "output"]
+    assert outputs[0].bytes == 4 * MiB and trainer.w is w
+
+
+@pytest.mark.pinned
+def test_a_mesh_over_part_of_a_large_slice_is_explained():
+    x = array(8192, 1024, mesh=Mesh(np.array(jax.devices()), ("d",)), spec=["d"])
+    with pytest.raises(tpumem.CompilerError, match="on 8 of the 64 devices"):
+        quick(lambda x: x.T @ x, x, device="v5e-64")

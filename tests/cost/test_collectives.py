@@ -2,7 +2,10 @@ import itertools
 import math
 import re
 
+import jax
 import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import tpumem
 from tests.diagnosis.programs import compiled
@@ -60,3 +63,22 @@ def test_a_transfer_spread_over_several_fusions_counts_once():
     fused = [c for c in collectives(profile) if (c.kind, c.op.opcode) == ("all-gather", "fusion")]
     assert starts and [c.op for c in fused] == starts
     assert all(c.shape.dims[-1] == 1024 for c in fused)
+
+
+@pytest.mark.pinned
+def test_a_gather_whose_steps_ride_inside_a_loop_counts_once():
+    mesh = tpumem.mesh("v5e-8", d=8)
+
+    def array(*dims, spec=()):
+        return jax.ShapeDtypeStruct(dims, "bfloat16", sharding=NamedSharding(mesh, P(*spec)))
+
+    def logits(layers, head, x):
+        x = jax.lax.scan(lambda x, w: (jax.numpy.tanh(x @ w) @ w, None), x, layers)[0]
+        whole = jax.lax.with_sharding_constraint(head, P())
+        return jax.lax.with_sharding_constraint(x @ whole, P("d"))
+
+    args = array(6, 1024, 1024), array(1024, 16384, spec=["d"]), array(32768, 1024, spec=["d"])
+    profile = tpumem.profile(logits, *args, cycles=False)
+    assert any(op.collective and op.inside for op in profile.ops)
+    assert [c.total_bytes for c in collectives(profile)] == [1024 * 16384 * 2]
+    assert tpumem.cost(profile).collective_bytes == 1024 * 16384 * 2

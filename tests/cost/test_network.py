@@ -6,25 +6,25 @@ from jax.profiler import ProfileData
 import tpumem
 from tpumem.compiler.meshes import tpu_devices
 from tpumem.cost.hardware import SPEEDS, chip_of, collective_seconds
-from tpumem.model import DEVICES, GiB
+from tpumem.model import DEVICES, GiB, find_device
 
 
 def passes(kind, groups, name):
     """The time of a large collective, in units of one pass of its array over one link."""
-    device = DEVICES[name]
+    device = find_device(name)
     one_link = GiB / SPEEDS[device.generation].link_bytes
     return pytest.approx(collective_seconds(kind, GiB, groups, device) / one_link, rel=0.01)
 
 
-@pytest.mark.parametrize("name", ["v3-8", "v3-32", "v4-8", "v5e-8", "v5e-32", "v6e-8"])
+@pytest.mark.parametrize("name", ["v3-8", "v3-32", "v4-8", "v5e-8", "v5e-32", "v6e-8", "v5p-256"])
 def test_devices_sit_where_libtpu_puts_them(name):
-    for member in tpu_devices(DEVICES[name]):
-        chip = chip_of(DEVICES[name], member.id)
+    for member in tpu_devices(find_device(name)):
+        chip = chip_of(find_device(name), member.id)
         assert list(chip) == member.coords[: len(chip)]
 
 
-def test_every_generation_has_speeds():
-    assert {device.generation for device in DEVICES.values()} == set(SPEEDS)
+def test_every_generation_with_a_published_clock_has_speeds():
+    assert {device.generation for device in DEVICES.values()} - set(SPEEDS) == {"tpu7x"}
 
 
 @pytest.mark.parametrize(
@@ -46,18 +46,18 @@ def test_cases_worked_on_paper(kind, groups, name, expected):
 
 def test_cores_of_one_chip_need_no_link():
     pairs = ((0, 1), (2, 3), (4, 5), (6, 7))
-    seconds = collective_seconds("all-reduce", GiB, pairs, DEVICES["v3-8"])
+    seconds = collective_seconds("all-reduce", GiB, pairs, find_device("v3-8"))
     assert seconds == 2 * GiB / SPEEDS["v3"].hbm_bytes
 
 
 def test_a_small_message_pays_for_its_hops():
-    seconds = collective_seconds("all-reduce", 4, None, DEVICES["v5e-8"])
+    seconds = collective_seconds("all-reduce", 4, None, find_device("v5e-8"))
     assert seconds == pytest.approx(2 * (1 + 3) * 1e-6, rel=0.01)
 
 
 def test_a_device_that_the_machine_lacks():
     with pytest.raises(tpumem.TpumemError, match="device 4, which a v5e-4 lacks"):
-        collective_seconds("all-reduce", 4, ((0, 4),), DEVICES["v5e-4"])
+        collective_seconds("all-reduce", 4, ((0, 4),), find_device("v5e-4"))
 
 
 @pytest.fixture(scope="module")
@@ -95,3 +95,8 @@ def test_a_trace_says_what_its_time_lacks(trace):
     assert (unplaced.collective_bytes, unplaced.seconds) == (5 * GiB, None)
     assert "profile.on('v6e-8')" in str(unplaced)
     assert "host are not timed" in str(tpumem.cost(tpumem.load(trace, "jit_f")))
+
+
+def test_whole_cubes_have_links_that_wrap_around():
+    seconds = collective_seconds("all-gather", 4, None, find_device("v4-128"))
+    assert seconds == pytest.approx(3 * 2 * 1e-6, rel=0.01)  # two hops on each axis, not three

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from tpumem.cli import main
+from tpumem.compiler import runtime
 
 PROGRAMS = """
 import jax, jax.numpy as jnp, numpy as np
@@ -58,7 +59,8 @@ def test_it_stops_at_the_first_gradient_that_would_run_and_nothing_runs_after(ru
     atexit.register(lambda: open("cleaned", "w"))
     open("loader", "w").write(str(subprocess.Popen(["sleep", "600"]).pid))
     predict(w), jax.eval_shape(jax.grad(loss), w), jax.make_jaxpr(jax.grad(loss))(w)
-    spare = jnp.ones((1024, 1024))
+    spare, w = jnp.ones((1024, 1024)), jnp.array(w)
+    jax.jit(lambda x: jnp.ones((9, 9)) * jax.grad(loss)(x).sum())(w)  # as a force field's init
     try:
         update(w)
     finally:
@@ -67,7 +69,7 @@ def test_it_stops_at_the_first_gradient_that_would_run_and_nothing_runs_after(ru
     _, report, err = run(code)
     assert "outside jax.jit" not in err
     assert report["module"] == "jit_update" and not (tmp_path / "cleaned").exists()
-    assert "holds another 4.0 MiB of arrays" in said(report)
+    assert "holds at least 4.0 MiB more" in said(report)
     loader = int((tmp_path / "loader").read_text())
     assert not psutil.pid_exists(loader) or psutil.Process(loader).status() == "zombie"
 
@@ -76,7 +78,6 @@ def test_it_stops_at_the_first_gradient_that_would_run_and_nothing_runs_after(ru
     ("code", "options", "module"),
     [
         ("update(w), predict(w)", ["--function", "predict"], "jit_predict"),
-        ("update(w), jax.pmap(loss)(w[None])", ["--function", "loss"], "jit__fun"),
         ("update.lower(w).compile()(w)", [], "jit_update"),
         ("jax.lax.scan(lambda w, _: (update(w), None), w, length=3)", [], "jit_scan"),
         (
@@ -85,7 +86,7 @@ def test_it_stops_at_the_first_gradient_that_would_run_and_nothing_runs_after(ru
             "jit_update",
         ),
     ],
-    ids=["named", "named pmap", "ahead of time", "eager scan", "thread"],
+    ids=["named", "ahead of time", "eager scan", "thread"],
 )
 def test_other_ways_to_reach_a_program(run, code, options, module):
     assert run(code, *options)[1]["module"] == module
@@ -127,3 +128,11 @@ def test_it_is_held_to_a_baseline_that_it_saved(run):
     status, report, err = run("update(np.ones((512, 512), 'float32'))", "--baseline", "base.tpumem")
     assert (status, report["gate"]["passed"]) == (1, False)
     assert "1.0 MiB: w (f32[512,512])" in err
+
+
+def test_a_pmap_is_chosen_by_its_functions_name(run):
+    status, report, err = run("update(w), jax.pmap(loss)(w[None])", "--function", "loss")
+    if runtime.installed("jax") == "0.7.2":
+        assert status == 2 and "use jax 0.8 or later" in err
+    else:
+        assert "first call of loss" in said(report)

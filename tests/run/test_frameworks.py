@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import tpumem
 from tests.run.referee import KINDS, build, our_bytes, plain_jax_bytes
@@ -81,3 +82,14 @@ def test_a_frameworks_lowered_and_compiled_are_accepted(kind):
     with pytest.warns(UserWarning, match="lowered for cpu"):
         assert our_bytes(quick(lowered)) == our_bytes(quick(step, *args))
     assert tpumem.load(lowered.compile()).device.name == "CPU"
+
+
+def test_a_module_that_the_step_closes_over():
+    step, model, optimizer, x = build("with_nnx")
+    expected = our_bytes(quick(step, model, optimizer, x))
+    assert our_bytes(quick(partial(step, model, optimizer), x)) == expected
+    with pytest.warns(UserWarning, match="This is train_step alone"):
+        assert our_bytes(quick(nnx.cached_partial(step, model, optimizer), x)) == expected
+    with pytest.raises(tpumem.TpumemError, match="not among its arguments"):
+        quick(lambda x: step(model, optimizer, 2 * x), x)
+    assert np.isfinite(step(model, optimizer, x))

@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 import shlex
+import signal
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
@@ -46,7 +47,11 @@ class Run:
     def run(self, args: argparse.Namespace) -> int:
         target, *rest = args.script[1:] if args.script[0] == "--" else args.script
         script = Script(target, rest, args.is_module, args.device, args.function)
-        return _report(args, Path(target), lambda: profile_script(script))
+        before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # end the script too
+        try:
+            return _report(args, Path(target), lambda: profile_script(script))
+        finally:
+            signal.signal(signal.SIGTERM, before)
 
 
 class Report:

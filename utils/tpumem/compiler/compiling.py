@@ -113,6 +113,12 @@ def compile_for_tpu(
                     f"the compiler could not write its output, most likely because the disk that "
                     f"holds {folder.parent} is full. Free some space there, or set TMPDIR"
                 ) from error
+            used, machine = len(job.lowered.places), job.lowered.device
+            if "RET_CHECK" in str(error) and 1 < used < (machine.count or 0):
+                raise CompilerError(
+                    f"the compiler refused a program on {used} of the {machine.count} devices of a "
+                    f"{machine.name}. Use a mesh over all of them, or name a smaller TPU"
+                ) from error
             raise
 
 

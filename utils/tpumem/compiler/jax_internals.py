@@ -63,6 +63,7 @@ class OfLowered(StrEnum):
     """Attributes of a `jax.stages.Lowered`."""
 
     DEVICES = "_lowering._device_list"
+    CONSTANTS = "_lowering.const_args"
     PLATFORMS = "_lowering._platforms"
     COMPILE_ARGUMENTS = "_lowering.compile_args"
 
@@ -89,7 +90,8 @@ def shardings(lowered: Any) -> list[Any]:
 
 def kept_arguments(lowered: Any) -> set[int]:
     """The positions of the argument leaves that the program reads. JAX drops the others."""
-    return set(OfLowered.COMPILE_ARGUMENTS.get(lowered)["kept_var_idx"])
+    constants = len(OfLowered.CONSTANTS.get(lowered))  # JAX may pass these before the arguments
+    return {i - constants for i in OfLowered.COMPILE_ARGUMENTS.get(lowered)["kept_var_idx"]}
 
 
 def without_locations(module: Any) -> bytes:

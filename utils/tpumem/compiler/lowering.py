@@ -20,7 +20,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from tpumem.compiler import jax_internals
 from tpumem.compiler.meshes import tpu_devices
-from tpumem.compiler.steps import ARRAY_TYPES, trace_step
+from tpumem.compiler.steps import ARRAY_TYPES, BACKWARD, takes_gradient, trace_step
 from tpumem.formats.devices import identify
 from tpumem.model import Device, TpumemError, find_device, size
 
@@ -48,9 +48,7 @@ class Lowered:
 
     def fingerprint(self) -> str:
         """Changes with the program and its source lines, but not with who asked for it."""
-        module = self.program.compiler_ir()
-        text = module.operation.get_asm(enable_debug_info=True, large_elements_limit=16)
-        text = re.sub(r"ipykernel_\d+", "ipykernel", text)
+        text = re.sub(r"ipykernel_\d+", "ipykernel", _text_with_locations(self.program))
         locations = dict(_DEFINITION.findall(text))
 
         @cache
@@ -62,10 +60,13 @@ class Lowered:
 
         body = _ALIAS.sub(lambda found: spelled(found[0]), _DEFINITION.sub("", text))
         digest = hashlib.sha256(f"{body}{self.places}".encode())
-        digest.update(
-            jax_internals.without_locations(module)
-        )  # the text leaves out large constants
+        digest.update(jax_internals.without_locations(self.program.compiler_ir()))  # with constants
         return digest.hexdigest()
+
+
+def _text_with_locations(program: Any) -> str:
+    """Large constants are left out, since printing them is slow."""
+    return program.compiler_ir().operation.get_asm(enable_debug_info=True, large_elements_limit=16)
 
 
 def lower(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], device: str | None) -> Lowered:
@@ -217,11 +218,17 @@ def _for_tpu(
         machine,
         tuple(places[device.id] for device in devices),
         tuple(mesh.shape.items()) if mesh else (),
-        (*notes, *_doubts(program)),
+        (*notes, *_doubts(program, stage.jaxpr.jaxpr if is_traced else None)),
     )
 
 
-def _doubts(program: Any) -> Iterator[str]:
+def _has_backward_pass(program: Any) -> bool:
+    return (
+        re.search(rf'loc\("[^"]*{re.escape(BACKWARD)}', _text_with_locations(program)) is not None
+    )
+
+
+def _doubts(program: Any, jaxpr: Any) -> Iterator[str]:
     if (platforms := tuple(jax_internals.OfLowered.PLATFORMS.get(program))) != ("tpu",):
         yield (
             f"The program was lowered for {' and '.join(platforms)}, and JAX lowers some "
@@ -236,4 +243,9 @@ def _doubts(program: Any) -> Iterator[str]:
             f"Nothing that the function returns depends on {size(unread)} of its "
             f"{size(sum(sizes))} of arguments, so those and the work on them are left out of this "
             "profile. If it is a training step, see that it returns the new state."
+        )
+    elif jaxpr and takes_gradient(jaxpr) and not _has_backward_pass(program):
+        yield (
+            "The function takes a gradient, but nothing that it returns depends on that, so the "
+            "backward pass is left out of this profile. See that it returns the new state."
         )

@@ -7,6 +7,7 @@ inside the call of the step. So the script cannot catch that, and none of its cl
 
 import importlib.util
 import json
+import math
 import os
 import runpy
 import signal
@@ -52,7 +53,7 @@ def profile_script(script: Script) -> Profile:
     if not script.is_module and not Path(script.target).exists():
         raise TpumemError(f"{script.target}: no such file")
     runtime.prepare()
-    environment = {"KERAS_BACKEND": "jax", "JAX_PMAP_SHMAP_MERGE": "1", **os.environ}
+    environment = {"KERAS_BACKEND": "jax", **os.environ}
     environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(machine.count)}
     with tempfile.TemporaryDirectory(prefix="tpumem-") as name:
         folder = Path(name)
@@ -105,8 +106,10 @@ class _Watcher:
     def _watch(self) -> None:
         import jax
 
-        from tpumem.compiler import jax_internals
+        from tpumem.compiler import jax_internals, steps
 
+        if jax.config.values.get("jax_pmap_shmap_merge") is False:  # it would train, and not stop
+            jax.pmap = lambda *_, **__: lambda *_, **__: self._exit(steps.OLD_PMAP)
         jax.config.update("jax_platforms", "cpu")
         jax.distributed.initialize = lambda *_, **__: None  # this one process has every device
         self._watching.enter_context(jax_internals.watch_jit_calls(self._look_at))
@@ -123,7 +126,7 @@ class _Watcher:
             return
         name, wanted = steps.call_name(call), self._script.function
         self._seen[name] = None
-        if wanted in (name, f"jit_{name}") if wanted else steps.takes_gradient(call.jaxpr):
+        if wanted in (name, f"jit_{name}") if wanted else _is_training_step(call.jaxpr):
             self._watching.close()
             self._profile(call, name)
 
@@ -142,7 +145,7 @@ class _Watcher:
         try:
             lowered = lower(call.jitted(), call.args, call.kwargs, self._script.device)
             profile = profile_job(Job.of(lowered), cycles=False)
-            notes = (*profile.notes, *_notes(call, name, profile, len(lowered.places)))
+            notes = (*profile.notes, *_notes(name, profile, len(lowered.places)))
             save(replace(profile, notes=notes), self._folder / "step.tpumem")
         except Exception as error:
             self._exit(f"{name} could not be compiled for a {self._script.device}: {error}")
@@ -150,7 +153,7 @@ class _Watcher:
 
     def _fail(self, how: str) -> NoReturn:
         wanted = self._script.function
-        what = f"a call of {wanted}" if wanted else "a jitted step that takes a gradient"
+        what = f"a call of {wanted}" if wanted else "a jitted training step"
         text = f"{self._script.target} {how} {what}. "
         if self._seen:
             text += f"It compiled {listing(list(self._seen), most=20)}; choose one with --function."
@@ -167,7 +170,24 @@ class _Watcher:
         os._exit(0)
 
 
-def _notes(call: "JitCall", name: str, profile: Profile, used: int) -> Iterator[str]:
+def _is_training_step(jaxpr: Any) -> bool:
+    """It takes a gradient, and is not the `init` of a model that takes one inside itself.
+
+    Such an `init` returns arrays, yet none with the shape of an argument. A step returns its new
+    weights or their gradients, or else nothing but numbers.
+    """
+    from tpumem.compiler import steps
+
+    def shapes(variables: Any) -> set[tuple[int, ...]]:
+        found = (getattr(variable.aval, "shape", ()) for variable in variables)
+        return {shape for shape in found if math.prod(shape) > 2}  # more than a key
+
+    results = shapes(jaxpr.outvars)
+    makes_weights = bool(results) and results.isdisjoint(shapes(jaxpr.invars))
+    return not makes_weights and steps.takes_gradient(jaxpr)
+
+
+def _notes(name: str, profile: Profile, used: int) -> Iterator[str]:
     import jax
 
     yield (
@@ -177,22 +197,15 @@ def _notes(call: "JitCall", name: str, profile: Profile, used: int) -> Iterator[
     if profile.device and used < (profile.device.count or 0):
         yield f"The step runs on only {used} of the {profile.device.count} devices."
 
-    def on_first_device(tree: Any) -> dict[int, int]:
-        """Bytes by address, since arrays can share a buffer."""
-        arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
-        return {
-            shard.data.unsafe_buffer_pointer(): shard.data.nbytes
-            for array in arrays
-            for shard in array.addressable_shards
-            if shard.device == jax.devices()[0]
-        }
-
-    live, passed = on_first_device(jax.live_arrays()), on_first_device((call.args, call.kwargs))
-    others = sum(n_bytes for address, n_bytes in live.items() if address not in passed)
+    shards = (shard for array in jax.live_arrays() for shard in array.addressable_shards)
+    on_first = [shard.data for shard in shards if shard.device == jax.devices()[0]]
+    held = {data.unsafe_buffer_pointer(): data.nbytes for data in on_first}  # some share a buffer
+    passed = (buffer.unpadded_bytes for buffer in profile.buffers if buffer.kind == "argument")
+    others = sum(held.values()) - sum(passed)
     if others > max(MiB, (profile.peak_bytes or 0) / 100):
         yield (
-            f"The script holds another {size(others)} of arrays on the first device, which are not "
-            "arguments of the step. They come out of the same memory, and are not in the peak."
+            f"The script holds at least {size(others)} more on the first device than the step's "
+            "arguments. That comes out of the same memory, and is not in the peak."
         )
 
 

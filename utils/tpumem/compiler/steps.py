@@ -1,11 +1,14 @@
 """Any way of writing a step, to the one jitted program that calling it would run.
 
-`nnx.jit`, `eqx.filter_jit`, `pmap` and their like all end in a call of `jax.jit`. So nothing here
-knows a framework: the step is traced, and if all it does is make such a call, that is the program.
+`nnx.jit`, `eqx.filter_jit`, `pmap` and their like all end in a call of `jax.jit`. So the step is
+traced, and if all it does is make such a call, that call is the program.
 """
 
+import copy
 import functools
+import inspect
 import threading
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, cast
@@ -19,6 +22,10 @@ from tpumem.compiler.jax_internals import JitCall
 from tpumem.model import TpumemError
 
 ARRAY_TYPES = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
+BACKWARD = "transpose("  # how the scope of a backward pass starts
+OLD_PMAP = (
+    "this jax compiles pmap in a way of its own, which tpumem cannot follow; use jax 0.8 or later"
+)
 _SCALAR_TYPES = (bool, int, float, complex)
 _JIT_TYPE = type(jax.jit(abs))
 
@@ -34,6 +41,10 @@ class Step:
     notes: tuple[str, ...] = ()
 
 
+class _OutsideModule(Exception):
+    pass
+
+
 def trace_step(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step:
     if not callable(fn):
         raise TpumemError(f"the first argument must be a function, not a {type(fn).__name__}")
@@ -46,14 +57,33 @@ def trace_step(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
     def record(call: JitCall) -> None:
         if threading.get_ident() == thread and call.function is not function:
             calls[:] = [call]  # an outer call ends after those inside it
+            if _passes_an_outside_module(call):
+                raise _OutsideModule
 
-    with jax_internals.PATCHING, jax_internals.watch_jit_calls(record):
-        traced = jitted.trace(*given[0], **given[1])
-    originals = dict(zip(map(id, tracers), jax.tree.leaves(given), strict=True))
-    if calls and _does_nothing_else(traced.jaxpr.jaxpr, calls[0], originals):
-        inner = (calls[0].args, calls[0].kwargs)
-        inner_args, inner_kwargs = jax.tree.map(lambda x: originals.get(id(x), x), inner)
-        return Step(calls[0].jitted().trace(*inner_args, **inner_kwargs), fn)
+    def inner_step(*notes: str) -> Step:
+        originals = dict(zip(map(id, tracers), jax.tree.leaves(given), strict=True))
+        arguments = (calls[0].args, calls[0].kwargs)
+        args, kwargs = jax.tree.map(lambda leaf: originals.get(id(leaf), leaf), arguments)
+        return Step(calls[0].jitted().trace(*args, **kwargs), fn, notes)
+
+    try:
+        with jax_internals.PATCHING, jax_internals.watch_jit_calls(record):
+            traced = jitted.trace(*given[0], **given[1])
+    except Exception as error:
+        if not isinstance(error, _OutsideModule) and type(error).__name__ != "TraceContextError":
+            raise
+        if not calls or is_builtin(calls[0]) or not _tracers_in(calls[0]) <= set(map(id, tracers)):
+            raise TpumemError(
+                "the step updates a Flax module that is not among its arguments; pass it as one"
+            ) from error
+        if hasattr(getattr(fn, "func", None), "lower"):  # a partial, which does nothing else
+            return inner_step()
+        return inner_step(
+            f"This is {call_name(calls[0])} alone: the function around it updates a module that it "
+            "closes over, and so was followed no further than that call."
+        )
+    if calls and _does_nothing_else(traced.jaxpr.jaxpr, calls[0], tracers):
+        return inner_step()
 
     def run(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = keep_traced((args, kwargs))
@@ -89,15 +119,28 @@ def as_pure(
         on_call(given)
         remaining, pairs = iter(given), zip(leaves, is_traced, strict=True)
         args, kwargs = tree.unflatten(next(remaining) if traced else x for x, traced in pairs)
-        result = fn(*args, **kwargs)
-        known = set(map(id, (*given, *leaves, *jax.tree.leaves(result))))
-        changed = [leaf for leaf in jax.tree.leaves((args, kwargs)) if id(leaf) not in known]
+        function, attributes = _on_a_copy(fn)
+        result = function(*args, **kwargs)
+        known = set(map(id, (*given, *jax.tree.leaves(result))))
+        after = jax.tree.leaves((args, kwargs, list(attributes.values())))
+        changed = [x for x in after if isinstance(x, jax.core.Tracer) and id(x) not in known]
         return jax.tree.map(
             lambda x: x if _is_jax_value(x) else None, (result, changed) if changed else result
         )
 
     pure.__name__ = function_name(fn)
     return pure, keep_traced
+
+
+def _on_a_copy(fn: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """A method that sets `self.state` would leave a tracer there, so it gets a copy of `self`."""
+    if not inspect.ismethod(fn) or not isinstance(getattr(fn.__self__, "__dict__", None), dict):
+        return fn, {}
+    try:
+        owner = copy.copy(fn.__self__)
+    except Exception:  # it can be any class at all
+        return fn, {}
+    return types.MethodType(fn.__func__, owner), vars(owner)
 
 
 def _is_jax_value(leaf: Any) -> bool:
@@ -116,8 +159,7 @@ def call_name(call: JitCall) -> str:
 
 
 def takes_gradient(jaxpr: Any) -> bool:
-    """JAX puts the equations of a backward pass in a scope called `transpose(...)`."""
-    return any("transpose(" in str(eqn.source_info.name_stack) for eqn in _equations(jaxpr))
+    return any(BACKWARD in str(eqn.source_info.name_stack) for eqn in _equations(jaxpr))
 
 
 def is_builtin(call: JitCall) -> bool:
@@ -127,23 +169,40 @@ def is_builtin(call: JitCall) -> bool:
     return module.startswith("jax.") and not jax_internals.pmapped_function(function)
 
 
-def _does_nothing_else(jaxpr: Any, call: JitCall, originals: dict[int, Any]) -> bool:
-    """Whether `jaxpr` only makes `call`, and passes it all of its own arguments that it uses."""
+def _passes_an_outside_module(call: JitCall) -> bool:
+    """Whether an `nnx.jit` was given a module that the step closes over.
+
+    After the call Flax would refuse to put tracers in that module, and leave it half emptied.
+    """
+
+    def is_module(node: Any) -> bool:
+        return type(node).__name__ == "NodeStates"
+
+    nodes = jax.tree.leaves((call.args, call.kwargs), is_leaf=is_module)
+    arrays = jax.tree.leaves([node for node in nodes if is_module(node)])
+    return any(isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) for x in arrays)
+
+
+def _tracers_in(call: JitCall) -> set[int]:
+    leaves = jax.tree.leaves((call.args, call.kwargs))
+    return {id(leaf) for leaf in leaves if isinstance(leaf, jax.core.Tracer)}
+
+
+def _does_nothing_else(jaxpr: Any, call: JitCall, arguments: list[Any]) -> bool:
+    """Whether `jaxpr` only makes `call`, and passes it all of its `arguments` that it uses."""
     if [eqn.primitive.name for eqn in jaxpr.eqns] != ["jit"] or is_builtin(call):
         return False
-    leaves = jax.tree.leaves((call.args, call.kwargs))
-    passed = {id(leaf) for leaf in leaves if isinstance(leaf, jax.core.Tracer)}
-    used = set(map(id, jaxpr.eqns[0].invars)) & set(map(id, jaxpr.invars))
-    return passed <= originals.keys() and len(passed) == len(used)
+    passed, used = (
+        _tracers_in(call),
+        set(map(id, jaxpr.eqns[0].invars)) & set(map(id, jaxpr.invars)),
+    )
+    return passed <= set(map(id, arguments)) and len(passed) == len(used)
 
 
 def _notes_on_inner_calls(jaxpr: Any) -> Iterator[str]:
     for eqn in jaxpr.eqns:
         if eqn.primitive.name == "xla_pmap":
-            raise TpumemError(
-                "this jax compiles pmap in its old way, which tpumem cannot follow. "
-                "Set JAX_PMAP_SHMAP_MERGE=1, or update jax"
-            )
+            raise TpumemError(OLD_PMAP)
         if eqn.primitive.name == "jit" and any(eqn.params["donated_invars"]):
             yield (
                 f"{eqn.params['name']} donates its arguments, but the function around it does more "

@@ -72,26 +72,37 @@ def collectives(profile: Profile) -> tuple[Collective, ...]:
 def _transfers(ops: tuple[Op, ...]) -> Iterable[tuple[Op, Shape | None]]:
     """The op that begins each transfer, and its result.
 
-    A v5e spreads one over several fusions: a start, steps that ride on other ops, and a done.
+    A v5e spreads one over several fusions: a start, steps that ride on other ops, and a done. The
+    steps may be inside a loop that the start is not in, so they are known by the state they carry.
     """
     found: dict[str, tuple[Op, Shape | None]] = {}
-    part_of: dict[str, Op] = {}
+    under_way: list[Op] = []
     for op in ops:
-        begun = next((part_of[name] for name in op.operands if name in part_of), None)
-        if op.name.startswith("async-collective-done") and begun:
-            found[begun.name] = begun, op.shape
-        elif begun and (op.opcode == "get-tuple-element" or _continues(op, begun)):
-            part_of[op.name] = begun
-        elif op.collective:
+        if op.name.startswith("async-collective-done") and under_way:
+            start = max(under_way, key=lambda start: (_carries(start, op), _is_alike(start, op)))
+            under_way.remove(start)
+            found[start.name] = start, op.shape
+        elif op.name.startswith("async-collective-start") and op.collective:
+            under_way.append(op)
             found[op.name] = op, _result(op)
-            if op.name.startswith("async-collective-start"):
-                part_of[op.name] = op
+        elif op.collective:
+            is_step = (_is_alike(start, op) and _carries(op, start) for start in under_way)
+            if not (op.opcode == "fusion" and any(is_step)):
+                found[op.name] = op, _result(op)
     return found.values()
 
 
-def _continues(op: Op, begun: Op) -> bool:
-    same = (op.collective, op.replica_groups) == (begun.collective, begun.replica_groups)
-    return same and op.opcode == "fusion" and not op.name.startswith("async-collective-start")
+def _is_alike(op: Op, other: Op) -> bool:
+    return (op.collective, op.replica_groups) == (other.collective, other.replica_groups)
+
+
+def _carries(op: Op, other: Op) -> bool:
+    """Whether the result of `op` has a part of the shape of each part of `other`'s."""
+
+    def parts(shape: Shape | None) -> set[str]:
+        return {part.brief for part in shape.elements or (shape,)} if shape else set()
+
+    return parts(other.shape) <= parts(op.shape)
 
 
 def _producers(profile: Profile) -> tuple[Op, ...]:

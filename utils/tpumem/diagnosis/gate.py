@@ -78,6 +78,8 @@ def _doubts(profile: Profile, baseline: Profile | None) -> Iterator[str]:
             f"XLA has rematerialized {counted(len(profile.rematerialized), 'op')}{before}. It does "
             "that to squeeze a program in, so the figure above hides growth."
         )
+    if baseline and baseline.module != profile.module:
+        yield f"The program is {profile.module}, but the baseline is of {baseline.module}."
     if profile.fits is False:
         yield "The program does not fit its device."
     devices = [p.device for p in (profile, baseline) if p and p.device and p.device.generation]
