@@ -3,6 +3,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -22,6 +23,13 @@ def plain(h, w, targets, mask=None, reduce="mean"):
     return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / mask.sum()}[reduce]
 
 
+def with_options(h, w, targets, mask, bias, label_smoothing, z_loss, soft_cap, reduce="mean"):
+    logits = soft_cap * jnp.tanh((h @ w + bias) / soft_cap)
+    labels = optax.smooth_labels(jax.nn.one_hot(targets, w.shape[1]), label_smoothing)
+    each = optax.softmax_cross_entropy(logits, labels) + z_loss * jax.nn.logsumexp(logits, -1) ** 2
+    return each * mask if reduce == "none" else (each * mask).sum() / mask.sum()
+
+
 def step(loss, **options):
     def scalar(*args):
         out = loss(*args, **options)
@@ -32,18 +40,22 @@ def step(loss, **options):
 
 @pytest.fixture
 def batch(normal):
-    """6 × 5 tokens and 24 words. Masked tokens have the customary target of -100."""
+    """6 × 5 tokens and 48 words. Masked tokens have the customary target of -100."""
     mask = normal(6, 5) > -0.5
-    targets = np.where(mask, np.arange(30).reshape(6, 5) * 7 % 24, -100)
-    return normal(6, 5, 8), normal(8, 24), targets, mask
+    targets = np.where(mask, np.arange(30).reshape(6, 5) * 7 % 48, -100)
+    return normal(6, 5, 8), normal(8, 48), targets, mask
 
 
-@pytest.fixture(params=["tiled", "vocab_parallel"])
+@pytest.fixture(params=["tiled", "vocab_parallel", "fsdp"])
 def loss(request, cpu_mesh):
     if request.param == "tiled":
         return partial(tiled_cross_entropy, tile=4)
     mesh = cpu_mesh(hidden=2, vocab=4)
-    return partial(vocab_parallel_cross_entropy, tile=4, mesh=mesh, hidden_axis="hidden")
+    axes = {"hidden_axis": "hidden"}
+    if request.param == "fsdp":
+        mesh = cpu_mesh(fsdp=2, vocab=2, hidden=2)
+        axes |= {"vocab_axis": ("vocab", "fsdp"), "batch_axis": "fsdp"}
+    return partial(vocab_parallel_cross_entropy, tile=4, mesh=mesh, **axes)
 
 
 @pytest.mark.parametrize(
@@ -55,11 +67,11 @@ def test_equals_the_plain_loss(assert_same, loss, batch, reduce):
 
 def test_weights_with_a_shard_axis_and_an_odd_number_of_tokens(assert_same, loss, batch):
     h, w, targets, _ = batch
-    assert_same(step(loss), step(plain), h[0], w.reshape(8, 4, 6), targets[0] % 24)
+    assert_same(step(loss), step(plain), h[:2, :3], w.reshape(8, 4, 12), targets[:2, :3] % 48)
 
 
 def test_recomputes_nothing(products, loss, batch):
-    assert products(step(loss, tile=5), *batch) == 3
+    assert products(step(loss, tile=30), *batch) == 3
 
 
 def test_extreme_logits_and_masks(loss, batch):
@@ -70,8 +82,73 @@ def test_extreme_logits_and_masks(loss, batch):
     assert all(np.isfinite(g).all() for g in gradients)
     (_, value), gradients = run(h, w, targets, np.zeros_like(mask))
     assert value == 0 and not any(g.any() for g in gradients)
-    for not_a_word in (-100, 24):
-        assert np.isnan(run(h, w, np.where(mask, not_a_word, 0), mask)[0][1])
+    for not_a_word in (-100, 48):
+        (_, value), (dh, dw) = run(h, w, np.where(mask, not_a_word, 0), mask)
+        assert np.isnan(value) and np.isnan(dw).all() and np.isnan(dh[mask]).all()
+
+
+def test_masked_tokens_count_for_nothing(assert_same, loss, batch):
+    h, w, targets, mask = batch
+
+    def lean(h, w):
+        return step(loss, ignore_index=-100)(h + np.where(mask, 0, np.nan)[..., None], w, targets)
+
+    assert_same(lean, lambda h, w: step(plain)(h, w, targets, mask), h, w)
+
+
+def test_words_that_are_ruled_out(assert_same, loss, batch):
+    """The last device holds nothing but -inf, and the filling of a tile meets it."""
+    h, w, targets, mask = batch
+    h, targets, mask = abs(h[:2, :3]), targets[:2, :3] % 24, mask[:2, :3]
+    bias = np.where(np.arange(48) < 24, 0, -np.inf)
+
+    def allowed(h, w, *rest):
+        return plain(h, w[:, :24], *rest)
+
+    assert_same(step(loss, bias=bias), step(allowed), h, w, targets, mask)
+    assert_same(loss, allowed, h, np.where(bias, -np.inf, w), targets, mask)
+
+
+@pytest.mark.parametrize("reduce", ["mean", pytest.param("none", marks=pytest.mark.slow)])
+def test_bias_smoothing_z_loss_and_soft_cap(assert_same, normal, loss, batch, reduce):
+    h, w, targets, mask = batch
+
+    def gradients(f):
+        def scalar(h, w, bias, z_loss):
+            options = {"label_smoothing": 0.1, "soft_cap": 3.0, "reduce": reduce}
+            return jnp.log1p(f(h, w, targets, mask, bias=bias, z_loss=z_loss, **options)).sum()
+
+        return jax.value_and_grad(scalar, (0, 1, 2, 3))
+
+    assert_same(gradients(loss), gradients(with_options), h, w, normal(48), 0.01)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("vocab", [16, 50, 64])  # w is gathered, does not divide, and stays split
+@pytest.mark.slow
+def test_fsdp(cpu_mesh, normal, kind, vocab):
+    mesh = cpu_mesh(kind, fsdp=8)
+    args = normal(8, 5, 8), normal(8, vocab), np.arange(40).reshape(8, 5) % vocab
+    placed, bias = jax.device_put(args, NamedSharding(mesh, P("fsdp"))), normal(vocab)
+    options = {"bias": bias, "label_smoothing": 0.1, "z_loss": 0.01, "soft_cap": 3.0}
+    expected = jax.jit(step(with_options, mask=np.ones((8, 5)), **options))(*args)
+    for lean in [
+        tiled_cross_entropy,
+        partial(tiled_cross_entropy, batch_shards=8),
+        partial(vocab_parallel_cross_entropy, vocab_axis="fsdp", batch_axis="fsdp"),
+    ]:
+        with jax.set_mesh(mesh):
+            got = jax.jit(step(lean, tile=2, **options))(*placed)
+        jax.tree.map(partial(np.testing.assert_allclose, atol=2e-5), got, expected)
+
+
+@pytest.mark.slow
+def test_sharded_arrays_outside_jit(cpu_mesh, normal):
+    args = normal(8, 8), normal(8, 16), np.arange(8)
+    placed = jax.device_put(args, NamedSharding(cpu_mesh(fsdp=8), P("fsdp")))
+    for shards in (None, 8):
+        got = jax.grad(partial(tiled_cross_entropy, batch_shards=shards), 1)(*placed)
+        np.testing.assert_allclose(got, jax.grad(plain, 1)(*args), atol=2e-5)
 
 
 @pytest.mark.slow
@@ -91,7 +168,7 @@ def test_second_derivatives_and_the_gradient_of_the_mask(assert_same, loss, batc
     h, w, targets, mask = batch
 
     def derivatives(f):
-        gradient = jax.grad(lambda w, mask: f(h, w, targets % 24, mask), (0, 1))
+        gradient = jax.grad(lambda w, mask: f(h, w, targets % 48, mask), (0, 1))
         return lambda at, mask: jax.jvp(gradient, (at, mask), (at + w, mask**2))
 
     for weights in (w, np.zeros_like(w)):  # at zero, all the logits tie
@@ -139,12 +216,16 @@ def test_the_vocabulary_over_two_mesh_axes(assert_same, cpu_mesh, batch):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"w": np.ones((24, 8))}, ValueError, "transpose"),
+        ({"w": np.ones((48, 8))}, ValueError, "transpose"),
         ({"targets": np.ones((6, 5))}, TypeError, "integer word ids"),
         ({"targets": np.ones((6, 4), int)}, ValueError, r"\(6, 5, 8\) and \(6, 4\)"),
         ({"mask": np.ones(6)}, ValueError, r"mask is \(6,\)"),
-        ({"w": np.ones((8, 24), int)}, TypeError, "must be floating-point"),
+        ({"w": np.ones((8, 48), int)}, TypeError, "must be floating-point"),
         ({"reduce": "max"}, ValueError, "not 'max'"),
+        ({"bias": np.ones(8)}, ValueError, r"bias is \(8,\), but w has \(48,\) words"),
+        ({"label_smoothing": 1.5}, ValueError, "label_smoothing must be from 0 to 1"),
+        ({"z_loss": -1}, ValueError, "z_loss must be at least 0"),
+        ({"soft_cap": 0.0}, ValueError, "soft_cap must be finite and above 0"),
         ({"tile": 0}, ValueError, "tile must be at least 1"),
     ],
 )

@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 
 from tpumem.fixes import tiled_cross_entropy, unstack, vocab_parallel_cross_entropy
 
-pytestmark = pytest.mark.usefixtures("quick_cpu_compiles")
+pytestmark = [
+    pytest.mark.filterwarnings("error::tpumem.UnstackWarning"),
+    pytest.mark.usefixtures("quick_cpu_compiles"),
+]
 
 examples = pytest.mark.parametrize("examples", [3, pytest.param(20, marks=pytest.mark.slow)])
 ARGNUMS = st.sampled_from([(0, 1), (0,), (1,)])

@@ -8,7 +8,10 @@ from jax import export
 
 from tpumem.fixes import unstack
 
-pytestmark = pytest.mark.usefixtures("quick_cpu_compiles")
+pytestmark = [
+    pytest.mark.filterwarnings("error::tpumem.UnstackWarning"),
+    pytest.mark.usefixtures("quick_cpu_compiles"),
+]
 
 
 def per_example(h, w):
@@ -41,7 +44,8 @@ def test_fn_sees_slices_that_keep_their_batch_axis(h, w, chunk):
         seen.add(h.shape)
         return total(h, w)
 
-    np.testing.assert_allclose(unstack(spy, (0, None), chunk)(h, w), total(h, w), rtol=1e-6)
+    lean = unstack(spy, (0, None), chunk, check=False)
+    np.testing.assert_allclose(lean(h, w), total(h, w), rtol=1e-6)
     assert seen == {1: {(1, 3)}, 3: {(3, 3), (1, 3)}, 100: {(7, 3)}}[chunk]
 
 
@@ -164,7 +168,8 @@ def test_bfloat16_is_added_up_in_float32(reduce):
 
 
 def test_integer_and_flag_outputs():
-    lean = unstack(lambda x: (x.sum(), x.max() > 2, x.max()), reduce=("sum", "sum", "mean"))
+    reduce = "sum", "sum", "mean"
+    lean = unstack(lambda x: (x.sum(), x.max() > 2, x.max()), reduce=reduce, check=False)
     assert lean(np.arange(6)) == (15, 3, 2.5)
 
 

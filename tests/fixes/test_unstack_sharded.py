@@ -9,9 +9,11 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tpumem.fixes import unstack
+from tpumem.fixes.sharding import communicates_over
 
 pytestmark = [
     pytest.mark.filterwarnings("error:unstack recomputes"),
+    pytest.mark.filterwarnings("error::tpumem.UnstackWarning"),
     pytest.mark.usefixtures("quick_cpu_compiles"),
 ]
 
@@ -105,6 +107,21 @@ def test_devices_that_mix_yet_disagree_get_the_exact_gradient(
     with pytest.warns(UserWarning, match=r"recomputes each chunk.*over \['hidden'\]"):
         lean = uneven(wrap(unstack(fn, (0, None))))
         assert_same(lean, uneven(wrap(fn)), normal(3, 8), normal(8, 5), tolerance=1e-4)
+
+
+def test_a_collective_is_assumed_if_jax_stops_recording_them(cpu_mesh, monkeypatch):
+    found = []
+
+    def probe(x):
+        quiet = jax.make_jaxpr(jnp.sin)(x).jaxpr
+        found.append(communicates_over(quiet))
+        monkeypatch.setattr(jax.lax, "axis_index", lambda name: 0)
+        found.append(communicates_over(quiet))
+        return x
+
+    specs = {"in_specs": P("data"), "out_specs": P("data")}
+    jax.eval_shape(jax.shard_map(probe, mesh=cpu_mesh(data=8), **specs), np.ones(8))
+    assert found == [set(), {"data"}]
 
 
 @pytest.mark.slow

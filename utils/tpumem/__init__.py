@@ -22,6 +22,7 @@ from tpumem.model import (
     Profile,
     Shape,
     TpumemError,
+    UnstackWarning,
     size,
 )
 
@@ -46,6 +47,7 @@ __all__ = [
     "Profile",
     "Shape",
     "TpumemError",
+    "UnstackWarning",
     "capture",
     "compare",
     "cost",

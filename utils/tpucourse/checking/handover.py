@@ -7,6 +7,7 @@ import base64
 import signal
 import threading
 import traceback
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -17,7 +18,7 @@ from jax.sharding import AbstractMesh, AxisType
 
 from tpucourse import PACKAGES
 from tpucourse.exercises.definition import Exercise, Sizes, Task
-from tpumem.model import Shape
+from tpumem.model import Shape, UnstackWarning
 
 FORMAT = 1
 TRACE_SECONDS = 60
@@ -124,12 +125,16 @@ def hand_over(exercise: Exercise, answer: Any) -> Handover:
     if _unanswered(answer):
         return head | {"kind": "missing"}
     try:
-        with _time_limit(TRACE_SECONDS):
+        with _time_limit(TRACE_SECONDS), warnings.catch_warnings():
+            warnings.simplefilter("error", UnstackWarning)
             if isinstance(exercise, Task):
                 return head | {"kind": "program"} | _program(exercise, answer)
             return head | {"kind": "value", "value": plain(answer)}
     except _TooSlow:
         message = f"it was still running after {TRACE_SECONDS} s. Is there an endless loop?"
+    except UnstackWarning as warning:
+        # Its last sentence says how to silence it, which no exercise calls for.
+        message = str(warning).rpartition(" If that is meant")[0]
     except (Exception, SystemExit) as error:
         if type(error) is NotImplementedError and not error.args:
             return head | {"kind": "missing"}

@@ -227,10 +227,13 @@ class Output:
             total = total * slicing.chunk / (slicing.tail_start + slicing.tail)
         return total if self.reduce == "concat" else total.astype(self.dtype)
 
+    def shape(self, length: int) -> tuple[int, ...]:
+        """The shape that it should have for `length` examples."""
+        return tuple(length if i == self.axis else n for i, n in enumerate(self.aval.shape))
+
     def check(self, shape: tuple[int, ...], length: int) -> None:
         """Raise unless `shape`, returned for `length` examples, can join the other chunks'."""
-        expected = tuple(length if i == self.axis else n for i, n in enumerate(self.aval.shape))
-        if shape == expected:
+        if shape == self.shape(length):
             return
         if self.reduce == "concat":
             raise ValueError(
@@ -345,10 +348,10 @@ class Program:
 
 def trace(
     fn: Callable[..., Any], arguments: Arguments, slicing: Slicing, reduce: Any, out_axes: Any
-) -> tuple[Program, list[Any], list[jax.Array]]:
-    """The program, the inputs that all chunks share, and the batched inputs."""
-    closed, result = _trace_chunk(fn, arguments, slicing, slicing.chunk)
-    arguments, closed = _with_local_gradients(fn, arguments, slicing, closed)
+) -> tuple[Program, list[Any], Any]:
+    """The program, the inputs that all chunks share, and a full chunk's closed jaxpr."""
+    as_written, result = _trace_chunk(fn, arguments, slicing, slicing.chunk)
+    arguments, closed = _with_local_gradients(fn, arguments, slicing, as_written)
     outputs = _describe_outputs(result, closed.out_avals, reduce, out_axes)
     traces = {slicing.chunk: closed}
     out_tree: Any = jax.tree.structure(result)
@@ -356,8 +359,6 @@ def trace(
         traces[slicing.tail], tail_result = _trace_chunk(fn, arguments, slicing, slicing.tail)
         if out_tree != jax.tree.structure(tail_result):
             raise ValueError("unstack: the structure of fn's output changes with the batch size")
-    else:
-        _check_reduced(fn, arguments, slicing, outputs)
     for size, each in traces.items():
         for output, aval in zip(outputs, each.out_avals, strict=True):
             output.check(aval.shape, size * slicing.shards)
@@ -365,7 +366,7 @@ def trace(
     bodies, shared = _hoist_closures(traces)
     in_axes = tuple(arguments.axes.values())
     program = Program(slicing, bodies, in_axes, outputs, out_tree)
-    return program, shared, arguments.batched
+    return program, shared, as_written
 
 
 def _trace_chunk(
@@ -395,16 +396,8 @@ def _with_local_gradients(
     return arguments, closed
 
 
-def _check_reduced(
-    fn: Callable[..., Any], arguments: Arguments, slicing: Slicing, outputs: Sequence[Output]
-) -> None:
-    """Catch a per-example output under "sum" or "mean", by tracing the whole batch too."""
-    length = slicing.chunk * slicing.shards
-    if all(out.reduce == "concat" or length not in out.aval.shape for out in outputs):
-        return
-    try:
-        whole = jax.eval_shape(lambda: arguments.call(fn, arguments.batched))
-    except (AssertionError, TypeError, ValueError):  # fn is written for this chunk size only
-        return
-    for output, leaf in zip(outputs, jax.tree.leaves(whole), strict=True):
-        output.check(leaf.shape, arguments.batch)
+def trace_whole(fn: Callable[..., Any], arguments: Arguments) -> Any:
+    """The closed jaxpr for the whole batch, or None if `fn` is written for one chunk size only."""
+    with suppress(Exception):
+        return jax.make_jaxpr(lambda *batched: arguments.call(fn, batched))(*arguments.batched)
+    return None

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 
 Axes = frozenset[Any]
+Names = tuple[str, ...]
 
 
 def varying(*values: Any) -> Axes:
@@ -36,14 +39,40 @@ def zeros(aval: Any, dtype: Any) -> jax.Array:
     return vary(jnp.zeros(aval.shape, dtype, out_sharding=sharding), varying(aval))
 
 
+def as_names(entry: Any) -> Names:
+    """The mesh axes in one entry of a PartitionSpec."""
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())
+
+
+def explicit_axes(x: jax.Array) -> list[Names]:
+    """The mesh axes that split each axis of `x`. Only Explicit ones show in a type."""
+    return [as_names(entry) for entry in jax.typeof(x).sharding.spec]
+
+
 def explicit_shards(x: jax.Array, axis: int) -> int:
-    """How many ways `x` is split along `axis`. Only Explicit mesh axes show in a type."""
-    sharding = jax.typeof(x).sharding
-    names = sharding.spec[axis] or ()
-    return math.prod(sharding.mesh.shape[n] for n in (names if type(names) is tuple else [names]))
+    """How many ways Explicit mesh axes split `x` along `axis`."""
+    return math.prod(jax.typeof(x).sharding.mesh.shape[name] for name in explicit_axes(x)[axis])
+
+
+def reshard(x: jax.Array, mesh: Any, spec: PartitionSpec) -> jax.Array:
+    """Move `x` over Explicit mesh axes."""
+    move = getattr(jax, "reshard", None) or jax.sharding.reshard
+    return move(x, NamedSharding(mesh, spec))
+
+
+def position(names: Names) -> jax.Array | int:
+    """This device's index along some `shard_map` axes, and 0 along none."""
+    return jax.lax.axis_index(names) if names else 0
 
 
 def communicates_over(jaxpr: Any) -> Axes:
-    """The named axes that the collectives of a jaxpr use."""
-    # JAX records each as an effect, whose class it does not export.
-    return frozenset(e.name for e in jaxpr.effects if type(e).__name__ == "NamedAxisEffect")
+    """The named axes that the collectives of a jaxpr may use.
+
+    JAX records each use as an effect, whose class it does not export. So a `shard_map` axis counts
+    as used unless a known use of it has an effect that the jaxpr lacks.
+    """
+    used = {effect.name for effect in jaxpr.effects if hasattr(effect, "name")}
+    for name in jax.sharding.get_abstract_mesh().manual_axes:
+        if jax.make_jaxpr(partial(jax.lax.axis_index, name))().effects <= jaxpr.effects:
+            used.add(name)
+    return frozenset(used)

@@ -9,6 +9,7 @@ again.
 import functools
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -17,8 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from tpumem.fixes.chunks import REDUCTIONS, Arguments, Program, Slicing, trace, widened
+from tpumem.fixes.chunks import REDUCTIONS, Arguments, Program, Slicing, trace, trace_whole, widened
+from tpumem.fixes.independence import find_fault
 from tpumem.fixes.sharding import communicates_over, explicit_shards, varying, zeros
+from tpumem.model.errors import UnstackWarning
 
 Arrays = list[jax.Array]
 Some = dict[int, jax.Array]  # some entries of a list, by position
@@ -33,11 +36,13 @@ def unstack(
     out_axes: Any = 0,
     has_aux: bool = False,
     batch_shards: int | None = None,
+    check: bool = True,
 ) -> Callable[..., Any]:
     """Make `fn` work through its batch `chunk` examples at a time, so its temporaries shrink.
 
     `fn` is unchanged: it gets slices that keep their batch axis, `[chunk, ...]`. The examples
-    must not depend on each other, as they do in batch normalization or a contrastive loss.
+    must not depend on each other, as they do in batch normalization or a contrastive loss. Where
+    the result would differ from `fn`'s, an `UnstackWarning` names the op and says what to do.
 
     When the result is one scalar, its gradient is taken inside the loop: nothing is kept for the
     backward pass and nothing is recomputed. Any other result is recomputed chunk by chunk.
@@ -55,6 +60,8 @@ def unstack(
         batch_shards: How many ways the batch axis is split over devices. Each device then slices
             its own part, and `fn` gets `batch_shards * chunk` examples. Required under Auto mesh
             axes to avoid gathering the batch; under Explicit ones it is read from the arguments.
+        check: Trace `fn` on the whole batch too, and warn if chunks would give another result.
+            Pass False where that is meant.
 
     Returns:
         A function with the arguments, result and derivatives of `fn`.
@@ -84,10 +91,11 @@ def unstack(
             map(explicit_shards, arguments.batched, arguments.axes.values())
         )
         slicing = Slicing.of(arguments.batch, int(chunk), int(shards))
-        program, shared, batched = trace(fn, arguments, slicing, reduce, out_axes)
+        program, shared, one_chunk = trace(fn, arguments, slicing, reduce, out_axes)
         differentiable = _main_leaves(program.out_tree) if has_aux else len(program.outputs)
+        _compare_with_whole(fn, arguments, program, one_chunk, check)
         with jax.named_scope("unstack"):
-            totals = _run_loop(program, differentiable, shared, batched)
+            totals = _run_loop(program, differentiable, shared, arguments.batched)
             return program.out_tree.unflatten(
                 out.finish(x, slicing) for out, x in zip(program.outputs, totals, strict=True)
             )
@@ -101,6 +109,27 @@ def check_count(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a Python integer, not {value!r}")
     if value < 1:
         raise ValueError(f"{name} must be at least 1, not {value}")
+
+
+def _compare_with_whole(
+    fn: Callable[..., Any], arguments: Arguments, program: Program, one_chunk: Any, check: bool
+) -> None:
+    """Raise if an output to be added up keeps its batch axis, and warn of any other difference."""
+    length = program.slicing.chunk * program.slicing.shards
+    may_keep_batch = any(o.reduce != "concat" and length in o.aval.shape for o in program.outputs)
+    if length == arguments.batch or not (check or may_keep_batch):
+        return
+    if (whole := trace_whole(fn, arguments)) is None:
+        return
+    if may_keep_batch and not program.slicing.tail:  # a last, shorter chunk has shown it already
+        for output, aval in zip(program.outputs, whole.out_avals, strict=True):
+            output.check(aval.shape, arguments.batch)
+    fault = None
+    with suppress(Exception):  # a jaxpr that the rules misread must not stop a call that works
+        fault = check and find_fault(whole, one_chunk, program.in_axes, program.outputs)
+    if fault:
+        message = f"unstack changes the result: {fault}. If that is meant, pass check=False."
+        warnings.warn(message, UnstackWarning, stacklevel=3)
 
 
 def _main_leaves(out_tree: Any) -> int:
