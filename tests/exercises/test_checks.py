@@ -34,6 +34,16 @@ def test_an_exception_is_a_sentence_with_the_students_line():
     assert "<b>key" not in shown["text/html"]
 
 
+def test_a_warning_from_unstack_fails_the_answer_every_time():
+    def centred(h, w, targets):
+        return head.loss(h - h.mean(0), w, targets)
+
+    answer = jax.jit(tpumem.unstack(centred, in_axes=(0, None, 0)))
+    for verdict in (said(answer), said(answer)):
+        assert ": wrong. unstack changes the result: `reduce_sum`" in verdict
+        assert "h - h.mean(0)" in verdict and "check=False" not in verdict
+
+
 def test_a_number_in_place_of_a_function_is_explained():
     assert "should be a function, not a float" in said(3.0)
 

@@ -26,6 +26,7 @@ TRACE_SECONDS = 60
 # {"format": 1, "exercise": id, "kind": kind, ...}, where the kind is one of
 #   "missing"
 #   "error"     with "message"
+#   "wrong"     with "message", when `unstack` warned that it changes the result
 #   "value"     with "value"
 #   "program"   with "export" (jax.export, in base64), "donated" (indices of argument leaves)
 #               and "pinned" (see Task.at)
@@ -134,7 +135,7 @@ def hand_over(exercise: Exercise, answer: Any) -> Handover:
         message = f"it was still running after {TRACE_SECONDS} s. Is there an endless loop?"
     except UnstackWarning as warning:
         # Its last sentence says how to silence it, which no exercise calls for.
-        message = str(warning).rpartition(" If that is meant")[0]
+        return head | {"kind": "wrong", "message": str(warning).rpartition(" If that is meant")[0]}
     except (Exception, SystemExit) as error:
         if type(error) is NotImplementedError and not error.args:
             return head | {"kind": "missing"}

@@ -40,6 +40,8 @@ def judge(
         return Verdict("not attempted", f"Fill in `{exercise.answer}`, then run this cell again.")
     if kind == "error":
         return Verdict("error", f"Your answer could not be used: {handover.get('message')}")
+    if kind == "wrong":
+        return Verdict("wrong", str(handover.get("message")))
     if kind == "value" and isinstance(exercise, Question):
         return _judge_value(exercise, handover.get("value"), variant)
     if kind == "program" and isinstance(exercise, Task):

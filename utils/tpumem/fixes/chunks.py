@@ -348,8 +348,8 @@ class Program:
 
 def trace(
     fn: Callable[..., Any], arguments: Arguments, slicing: Slicing, reduce: Any, out_axes: Any
-) -> tuple[Program, list[Any], Any]:
-    """The program, the inputs that all chunks share, and a full chunk's closed jaxpr."""
+) -> tuple[Program, list[Any], list[jax.Array], Any]:
+    """The program, the inputs that all chunks share, the batched ones, and a chunk's jaxpr."""
     as_written, result = _trace_chunk(fn, arguments, slicing, slicing.chunk)
     arguments, closed = _with_local_gradients(fn, arguments, slicing, as_written)
     outputs = _describe_outputs(result, closed.out_avals, reduce, out_axes)
@@ -366,7 +366,7 @@ def trace(
     bodies, shared = _hoist_closures(traces)
     in_axes = tuple(arguments.axes.values())
     program = Program(slicing, bodies, in_axes, outputs, out_tree)
-    return program, shared, as_written
+    return program, shared, arguments.batched, as_written
 
 
 def _trace_chunk(

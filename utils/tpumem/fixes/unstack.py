@@ -91,11 +91,11 @@ def unstack(
             map(explicit_shards, arguments.batched, arguments.axes.values())
         )
         slicing = Slicing.of(arguments.batch, int(chunk), int(shards))
-        program, shared, one_chunk = trace(fn, arguments, slicing, reduce, out_axes)
+        program, shared, batched, one_chunk = trace(fn, arguments, slicing, reduce, out_axes)
         differentiable = _main_leaves(program.out_tree) if has_aux else len(program.outputs)
         _compare_with_whole(fn, arguments, program, one_chunk, check)
         with jax.named_scope("unstack"):
-            totals = _run_loop(program, differentiable, shared, arguments.batched)
+            totals = _run_loop(program, differentiable, shared, batched)
             return program.out_tree.unflatten(
                 out.finish(x, slicing) for out, x in zip(program.outputs, totals, strict=True)
             )
