@@ -1,6 +1,6 @@
 """What each fix saves and costs. Prints the tables of docs/fixes.md.
 
-python -m benchmarks.fixes [v3-8] [v5e-8] [cpu] [gpt] [--no-cache]
+python -m benchmarks.fixes [v3-8] [v5e-8] [llama] [cpu] [gpt] [--no-cache]
 """
 
 import argparse
@@ -13,7 +13,7 @@ from importlib.metadata import version
 import jax
 
 import tpumem
-from benchmarks.head_versions import OURS, PEERS, WHOLE, Version
+from benchmarks.head_versions import LLAMA, OURS, PEERS, WHOLE, Version
 from tpucourse.models import gpt, head
 from tpucourse.models.meshes import cpu_mesh
 
@@ -21,10 +21,10 @@ MIB, GIB = 2**20, 2**30
 Rows = Iterator[Sequence[str]]
 
 
-def head_rows(device: str, cache: bool) -> Rows:
+def head_rows(versions: dict[str, Version], device: str, cache: bool) -> Rows:
     yield "Version", "Temporaries, MiB", "Million cycles", "Collectives, MiB", "Time, ms"
-    whole = OURS[WHOLE].profile(device, cache)
-    for name, each in (OURS | PEERS).items():
+    whole = versions[WHOLE].profile(device, cache)
+    for name, each in versions.items():
         try:
             profile = whole if name == WHOLE else each.profile(device, cache)
         except ModuleNotFoundError as error:
@@ -102,16 +102,20 @@ def show(title: str, rows: Iterable[Sequence[str]]) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fixes", description=__doc__)
-    parser.add_argument("parts", nargs="*", help="v3-8, v5e-8, cpu or gpt; all by default")
+    parser.add_argument("parts", nargs="*", help="v3-8, v5e-8, llama, cpu or gpt; all by default")
     parser.add_argument("--no-cache", dest="cache", action="store_false", help="compile afresh")
     options = parser.parse_args(argv)
     tables = {
         device: (
             f"The head on a {device}: compiled, with estimated cycles and time",
-            head_rows(device, options.cache),
+            head_rows(OURS | PEERS, device, options.cache),
         )
         for device in ("v3-8", "v5e-8")
     } | {
+        "llama": (
+            "Llama-3's head under FSDP on a v5e-8: compiled, with estimated cycles and time",
+            head_rows(LLAMA, "v5e-8", options.cache),
+        ),
         "cpu": (f"A smaller head, measured on this CPU ({os.cpu_count()} cores)", cpu_rows()),
         "gpt": ("The largest GPT that fits a v3-8: compiled", gpt_rows(options.cache)),
     }

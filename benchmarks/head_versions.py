@@ -1,4 +1,4 @@
-"""The versions of the story's head that `benchmarks.fixes` compares: ours, and their peers."""
+"""The versions of the story's head, and of Llama-3's, that `benchmarks.fixes` compares."""
 
 import math
 from collections.abc import Callable
@@ -20,21 +20,28 @@ from tpumem.fixes import tiled_cross_entropy, unstack, vocab_parallel_cross_entr
 
 @dataclass(frozen=True)
 class Version:
-    """A summed `loss(h, w, targets)`. Resharded inputs split the batch, not the hidden axis."""
+    """A summed `loss(h, w, targets)`. Resharded inputs split the batch, not the hidden axis.
+
+    A `loss` that is `differentiated` returns its value and both gradients.
+    """
 
     loss: Callable[..., jax.Array]
     resharded: bool = False
+    differentiated: bool = False
 
     def profile(self, device: str, cache: bool = True) -> tpumem.Profile:
         """The loss with its gradients, which come out sharded as `h` and `w` went in."""
-        h, w, targets = self.shapes(tpu_mesh(device))
-        step = jax.value_and_grad(self.loss, (0, 1))
+        h, w, targets = self.shapes(self.mesh(device))
+        step = self.loss if self.differentiated else jax.value_and_grad(self.loss, (0, 1))
         step = jax.jit(step, out_shardings=(None, (h.sharding, w.sharding)))
         # Tokamax chooses its kernels by asking for the default device, which here is a CPU.
         with mock.patch(
-            "jax.extend.backend.get_default_device", lambda: h.sharding.mesh.devices[0, 0]
+            "jax.extend.backend.get_default_device", lambda: h.sharding.mesh.devices.flat[0]
         ):
             return tpumem.profile(step, h, w, targets, cache=cache, progress=False)
+
+    def mesh(self, device: str) -> Mesh:
+        return tpu_mesh(device)
 
     def shapes(self, mesh: Mesh, **sizes: int) -> tuple[Any, ...]:
         described = head.shapes(mesh, **sizes)
@@ -43,6 +50,36 @@ class Version:
         specs = P("hidden"), P(None, "vocab"), P("hidden")
         pairs = zip(described, specs, strict=True)
         return tuple(sharded(mesh, x.shape, spec, x.dtype) for x, spec in pairs)
+
+
+@dataclass(frozen=True)
+class FsdpVersion(Version):
+    """By default Llama-3 8B's head, in bfloat16. One mesh axis splits the batch and `w`."""
+
+    vocab: int = 128_256
+
+    def mesh(self, device: str) -> Mesh:
+        return tpumem.mesh(device, fsdp=8)
+
+    def shapes(self, mesh: Mesh, **sizes: int) -> tuple[Any, ...]:
+        arrays = (
+            ((32, 4096, 4096), "bfloat16"),
+            ((4096, self.vocab), "bfloat16"),
+            ((32, 4096), "int32"),
+        )
+        return tuple(sharded(mesh, shape, P("fsdp"), dtype) for shape, dtype in arrays)
+
+
+def plain_fsdp(h: jax.Array, w: jax.Array, targets: jax.Array) -> jax.Array:
+    logits = jax.lax.with_sharding_constraint(h @ w, P("fsdp")).astype("float32")
+    return optax.softmax_cross_entropy_with_integer_labels(logits, targets).sum()
+
+
+def with_microbatch(h: jax.Array, w: jax.Array, targets: jax.Array) -> Any:
+    """Optax's way: the gradient is taken first, and then accumulated."""
+    kinds = optax.microbatching.AccumulationType
+    joined = kinds.SUM, (kinds.CONCAT, kinds.SUM)
+    return optax.microbatch(jax.value_and_grad(head.loss, (0, 1)), (0, 2), 1, joined)(h, w, targets)
 
 
 def with_optax(h: jax.Array, w: jax.Array, targets: jax.Array) -> jax.Array:
@@ -94,7 +131,15 @@ OURS = {
 }
 PEERS = {
     "Optax's cross-entropy": Version(with_optax),
+    "`optax.microbatch`, size 1": Version(with_microbatch, differentiated=True),
     "`lax.map` of `checkpoint`": Version(map_of_checkpoint),
     "Tokamax, XLA": Version(partial(with_tokamax, "xla")),
     "Tokamax, Pallas kernel": Version(partial(with_tokamax, "mosaic_tpu")),
+}
+LLAMA = {
+    WHOLE: FsdpVersion(plain_fsdp),
+    "`unstack`, `batch_shards=8`": FsdpVersion(unstack(plain_fsdp, (0, None, 0), batch_shards=8)),
+    "tiled": FsdpVersion(_tiled),
+    "tiled, `batch_shards=8`": FsdpVersion(partial(_tiled, batch_shards=8)),
+    "vocabulary-parallel": FsdpVersion(partial(_parallel, vocab_axis="fsdp", batch_axis="fsdp")),
 }

@@ -1,4 +1,4 @@
-"""Every factor that a rule gives is true: slicing along it gives slices, or terms, of the result."""
+"""Slicing along a factor that a rule gives yields slices, or terms, of the result."""
 
 import jax
 import jax.numpy as jnp

@@ -1,5 +1,6 @@
 """What the fixes save on the story's head, by the TPU compiler's own figures for a v3-8."""
 
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import pytest
 
 import tpumem
 from benchmarks import fixes as benchmark
-from benchmarks.head_versions import OURS, WHOLE, Version
+from benchmarks.head_versions import LLAMA, OURS, WHOLE, Version
 from tpucourse import head
 from tpucourse.models.meshes import cpu_mesh
 
@@ -60,6 +61,18 @@ def test_vocabulary_parallel(against_whole):
 def test_inputs_resharded(against_whole, name):
     ratios = against_whole(name)
     assert ratios.memory >= 20 and ratios.cycles < 1 and ratios.traffic >= 15
+
+
+@pytest.mark.parametrize(
+    "vocab", [128_256, *(pytest.param(n, marks=pytest.mark.slow) for n in (32_000, 128_257))]
+)
+def test_under_fsdp_each_loss_sends_at_most_twice_the_plain_bytes(vocab):
+    sent = {
+        name: tpumem.cost(replace(version, vocab=vocab).profile("v5e-8")).collective_bytes
+        for name, version in LLAMA.items()
+        if "unstack" not in name
+    }
+    assert max(sent.values()) <= 2 * sent[WHOLE], sent
 
 
 @pytest.mark.slow

@@ -224,7 +224,8 @@ def _reshape(params: Any, operands: list[Shape], results: list[Shape]) -> Factor
 @_rule("dot_general")
 def _dot(params: Any, operands: list[Shape], results: list[Shape]) -> Factors:
     contracted, batch = params["dimension_numbers"]
-    sides, free = [], []
+    sides: list[Labels] = []
+    free: list[Hashable] = []
     for side, shape in enumerate(operands):
         labels: dict[int, Any] = {axis: ("sum", i) for i, axis in enumerate(contracted[side])}
         labels |= {axis: ("batch", i) for i, axis in enumerate(batch[side])}

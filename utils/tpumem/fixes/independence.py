@@ -9,7 +9,7 @@ import linecache
 import math
 import sysconfig
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -161,66 +161,69 @@ def _constants(whole: Any, chunk: Any, batch: Any, length: int) -> dict[int, Val
     number in the same place. Likewise an array that both hold was closed over, and any other was
     built to fit the batch.
     """
-    ours, theirs = defaultdict(list), defaultdict(list)
-    for closed, groups in ((whole, ours), (chunk, theirs)):
-        for place, holder, constant in _constants_in(closed, ()):
-            groups[place].append((holder, constant))
+    ours, theirs = (_constants_by_place(closed) for closed in (whole, chunk))
     chunks = batch / length if isinstance(batch, int) else math.nan
     values: dict[int, Value] = {}
     for place, group in ours.items():
         others = [constant for _, constant in theirs[place]]
         for i, (holder, constant) in enumerate(group):
-            if place[0] == "array":
-                value = _array(holder.aval, constant, others)
+            if place[0] == "array":  # its twin is most likely at the same index
+                value = _array(holder.aval, constant, others[i:] + others[:i])
             else:
-                value = _number(
-                    constant, [others[i]] if len(others) == len(group) else others, chunks
-                )
+                twins = {others[i]} if len(others) == len(group) else set(others)
+                value = _number(holder.aval, constant, twins, chunks)
             # JAX may use one cached jaxpr in two places.
             values[id(holder)] = _either(values.get(id(holder), value), value)
     return values
 
 
-def _constants_in(closed: Any, calls: tuple[str, ...]) -> Iterator[tuple[Any, Any, Any]]:
-    """Each constant's kind of place, the variable or literal that holds it, and its value."""
-    jaxpr = getattr(closed, "jaxpr", closed)
-    for var, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
-        yield ("array", var.aval.shape), var, constant
-    uses = [(eqn.primitive.name, eqn.invars) for eqn in jaxpr.eqns] + [("result", jaxpr.outvars)]
-    for name, atoms in uses:
-        for i, atom in enumerate(atoms):
-            if isinstance(atom, Literal):
-                place = (
-                    ("array", atom.aval.shape) if atom.aval.shape else ("number", calls, name, i)
-                )
-                yield place, atom, atom.val
-    for eqn in jaxpr.eqns:
-        for inner in inner_jaxprs(eqn):
-            yield from _constants_in(inner, (*calls, eqn.params.get("name", eqn.primitive.name)))
+def _constants_by_place(closed: Any) -> dict[Any, list[tuple[Any, Any]]]:
+    """Each constant's variable or literal, with its array or, for a number, its magnitude."""
+    places = defaultdict(list)
+
+    def visit(closed: Any, calls: tuple[str, ...]) -> None:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        for var, array in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+            places["array", var.aval.shape].append((var, array))
+        uses = [(eqn.primitive.name, eqn.invars) for eqn in jaxpr.eqns]
+        for name, atoms in [*uses, ("result", jaxpr.outvars)]:
+            for i, atom in enumerate(atoms):
+                if isinstance(atom, Literal) and np.ndim(atom.val):
+                    places["array", np.shape(atom.val)].append((atom, atom.val))
+                elif isinstance(atom, Literal):
+                    magnitude = abs(complex(np.asarray(atom.val)))
+                    places["number", (calls, name, i)].append((atom, magnitude))
+        for eqn in jaxpr.eqns:
+            for inner in inner_jaxprs(eqn):
+                visit(inner, (*calls, eqn.params.get("name", eqn.primitive.name)))
+
+    visit(closed, ())
+    return places
 
 
 def _array(aval: Any, array: Any, others: list[Any]) -> Value:
-    on_host = (
-        x for x in others if not isinstance(x, jax.Array) and not isinstance(array, jax.Array)
-    )
-    if any(x is array for x in others) or any(np.array_equal(x, array) for x in on_host):
+    def same(other: Any) -> bool:
+        if isinstance(array, jax.Array) or isinstance(other, jax.Array):
+            return other is array
+        return np.array_equal(other, array)  # each trace makes its own copy of a NumPy array
+
+    if any(map(same, others)):
         return Value("shared", varies=_long_axes(aval.shape), origin="data")
     return Value("shared", None, origin="index" if _is_integer(aval) else "")
 
 
-def _number(number: Any, others: list[Any], chunks: float) -> Value:
-    """`others` are the numbers that the chunk's jaxpr may have in its place."""
-    size, *sizes = (abs(complex(np.asarray(x))) for x in (number, *others))
+def _number(aval: Any, size: float, twins: set[float], chunks: float) -> Value:
+    """`twins` are the magnitudes that the chunk's jaxpr may have in this number's place."""
     if size == 0 or not math.isfinite(size):
         # A zero that is another number for a chunk, such as `len(x) - 8`, has no power.
-        return Value("shared", any_power=True) if size or 0 in sizes else Value("shared", None)
-    precision = 1e-2 if np.asarray(number).dtype.itemsize < 4 else 1e-6
-    if sizes == [size]:
+        return Value("shared", any_power=True) if size or 0 in twins else Value("shared", None)
+    if twins == {size}:
         return Value("shared")
+    precision = 1e-2 if aval.dtype.itemsize < 4 else 1e-6
     powers = {
         power
         for power in (-2, -1, 0, 1, 2)
-        if any(math.isclose(size, x * chunks**power, rel_tol=precision) for x in sizes)
+        if any(math.isclose(size, x * chunks**power, rel_tol=precision) for x in twins)
     }
     return Value("shared", powers.pop() if len(powers) == 1 else None)
 
@@ -459,7 +462,7 @@ def _common_power(terms: Iterable[Value]) -> int | None:
 
 
 def _either(*values: Value) -> Value:
-    """What holds for all of some branches, or trips of a loop. Repeating it soon changes nothing."""
+    """What holds in all branches, or trips of a loop. It only loses detail, so loops settle."""
     for kind in ("faulty", "unknown"):
         if found := [x for x in values if x.kind == kind]:
             return found[0]

@@ -110,6 +110,8 @@ def tiled_cross_entropy(
     """
     options = _Options(tile, reduce, label_smoothing, z_loss, soft_cap)
     options.check(_TILED)
+    if batch_shards is not None:
+        check_count(f"{_TILED}: batch_shards", batch_shards)
     head, tokens = _checked_arrays(_TILED, h, w, targets, mask, bias, ignore_index)
 
     def one_tile(head: _Head, tokens: _Tokens) -> jax.Array:
@@ -119,9 +121,11 @@ def tiled_cross_entropy(
         return losses if reduce == "none" else losses.sum()
 
     how = "concat" if reduce == "none" else "sum"
-    all_tiles = unstack(one_tile, (None, 0), tile, how, batch_shards=batch_shards, check=False)
     with jax.named_scope(_TILED):
-        result = all_tiles(*_placed_for_the_loop(head, tokens.flattened(), batch_shards))
+        head, rows, shards = _placed_for_the_loop(head, tokens.flattened(), batch_shards)
+        result = unstack(one_tile, (None, 0), tile, how, batch_shards=shards, check=False)(
+            head, rows
+        )
         if reduce == "none":
             return result.reshape(tokens.targets.shape)
         return _averaged(result, tokens.weights.sum()) if reduce == "mean" else result
@@ -129,8 +133,11 @@ def tiled_cross_entropy(
 
 def _placed_for_the_loop(
     head: _Head, tokens: _Tokens, batch_shards: int | None
-) -> tuple[_Head, _Tokens]:
-    """Let no mesh axis split both the tokens and `w`, or XLA would move `w` for every tile."""
+) -> tuple[_Head, _Tokens, int | None]:
+    """Let no mesh axis split both the tokens and `w`, or XLA would move `w` for every tile.
+
+    Returns the arrays, and how many ways the tokens are split.
+    """
     mesh: Any = jax.typeof(head.w).sharding.mesh
     if batch := set(explicit_axes(tokens.h)[0]):
 
@@ -138,7 +145,7 @@ def _placed_for_the_loop(
             kept = [tuple(n for n in names if n not in batch) for names in explicit_axes(x)]
             return x if kept == explicit_axes(x) else reshard(x, mesh, P(*kept))
 
-        return jax.tree.map(gathered, head), tokens
+        return jax.tree.map(gathered, head), tokens, batch_shards
 
     def constrained(x: jax.Array, *spec: Any) -> jax.Array:
         return lax.with_sharding_constraint(x, NamedSharding(mesh, P(*spec)))
@@ -146,18 +153,33 @@ def _placed_for_the_loop(
     # Auto axes do not show in a type, so the mesh's shape has to tell which of them splits what.
     auto = [name for name in mesh.auto_axes if mesh.shape[name] > 1]
     devices = math.prod(mesh.shape[name] for name in auto)
-    if not auto or not isinstance(head.w, jax.core.Tracer):
-        return head, tokens
+    if not auto or batch_shards == 1 or not isinstance(head.w, jax.core.Tracer):
+        return head, tokens, batch_shards
+    if batch_shards is None and len(auto) == 1:  # it can split the tokens or the words: choose
+        if (
+            _cheaper_to_gather_w(head, tokens, devices, devices)
+            and tokens.h.shape[0] % devices == 0
+        ):
+            tokens, batch_shards = _Tokens(*(constrained(x, *auto) for x in tokens)), devices
+        elif head.w.shape[1] % devices == 0:
+            head = head._replace(w=constrained(head.w, None, *auto))
+            tokens = jax.tree.map(constrained, tokens)
     if batch_shards == devices:
-        return jax.tree.map(constrained, head), tokens
-    if batch_shards not in (None, 1):
-        vocab = [P.UNCONSTRAINED] * (head.w.ndim - 1)
-        return head._replace(w=constrained(head.w, None, *vocab)), tokens
-    if len(auto) == 1 and head.w.shape[1] % devices == 0:
-        # Every device is to work on every tile, so each takes a part of the vocabulary.
-        head = head._replace(w=constrained(head.w, None, *auto))
-        return head, jax.tree.map(constrained, tokens)
-    return head, tokens
+        head = jax.tree.map(constrained, head)
+    elif batch_shards:
+        head = head._replace(w=constrained(head.w, None, *[P.UNCONSTRAINED] * (head.w.ndim - 1)))
+    return head, tokens, batch_shards
+
+
+def _cheaper_to_gather_w(head: _Head, tokens: _Tokens, word_shards: int, token_shards: int) -> bool:
+    """Whether devices that split both should send `w` to the tokens, and not the tokens to `w`.
+
+    Sending the tokens takes less memory, so it has a margin in its favour.
+    """
+    count, words = math.prod(tokens.targets.shape), math.prod(head.w.shape[1:])
+    if not isinstance(count, int) or not isinstance(words, int):
+        return False
+    return count / token_shards > 1.25 * words / word_shards or head.w.shape[1] % word_shards != 0
 
 
 @jax.custom_jvp
@@ -238,7 +260,8 @@ def vocab_parallel_cross_entropy(
     if set(axes.vocab) <= set(jax.sharding.get_abstract_mesh().manual_axes):
         return _on_one_device(options, axes, head, tokens)
 
-    if axes.both and _cheaper_to_gather_w(mesh, axes, head, tokens):
+    splits = _devices(mesh, axes.vocab), _devices(mesh, axes.batch)
+    if axes.both and _cheaper_to_gather_w(head, tokens, *splits):
         axes = axes._replace(vocab=tuple(name for name in axes.vocab if name not in axes.batch))
     _check_divides(mesh, "vocab_axis", axes.vocab, "the second axis of w", head.w.shape[1])
     _check_divides(mesh, "hidden_axis", axes.hidden, "the hidden size", head.w.shape[0])
@@ -282,15 +305,6 @@ class _MeshAxes(NamedTuple):
     def both(self) -> Names:
         """Those that split the vocabulary and the batch, as FSDP's axis does."""
         return tuple(name for name in self.batch if name in self.vocab)
-
-
-def _cheaper_to_gather_w(mesh: Any, axes: _MeshAxes, head: _Head, tokens: _Tokens) -> bool:
-    """Passing tokens around takes less memory, so it is preferred until it clearly sends more."""
-    count = math.prod(tokens.targets.shape) // _devices(mesh, axes.batch)
-    words = math.prod(head.w.shape[1:]) // _devices(mesh, axes.vocab)
-    if not isinstance(count, int) or not isinstance(words, int):
-        return False
-    return count > 1.25 * words or head.w.shape[1] % _devices(mesh, axes.vocab) != 0
 
 
 @jax.named_scope(_PARALLEL)
