@@ -46,7 +46,7 @@ def batch(normal):
     return normal(6, 5, 8), normal(8, 48), targets, mask
 
 
-@pytest.fixture(params=["tiled", "vocab_parallel", "fsdp"])
+@pytest.fixture(params=["tiled", "vocab_parallel", pytest.param("fsdp", marks=pytest.mark.slow)])
 def loss(request, cpu_mesh):
     if request.param == "tiled":
         return partial(tiled_cross_entropy, tile=4)

@@ -126,8 +126,9 @@ def find_fault(
     for output, value, var in zip(outputs, values, whole.jaxpr.outvars, strict=True):
         fault = value.fault or _output_fault(output, value, var.aval.shape, batch)
         if fault:
-            sites = map(_describe, value.sites or [makers.get(id(var), ())])
-            return _FAULTS[fault].format(*sites, name=output.name, reduce=output.reduce)
+            (op, place), *later = map(_describe, value.sites or [makers.get(id(var), ())])
+            ops = [op + place] + [op if at == place else op + at for op, at in later]
+            return _FAULTS[fault].format(*ops, name=output.name, reduce=output.reduce)
     return None
 
 
@@ -494,13 +495,11 @@ def _is_integer(aval: Any) -> bool:
     return jnp.issubdtype(aval.dtype, jnp.integer)
 
 
-def _describe(site: Site) -> str:
-    """An op with its scope and the user's line, as in "reduce_sum in Net/Norm_0 at a.py:3"."""
+def _describe(site: Site) -> tuple[str, str]:
+    """An op's name, and its scope and the user's line, as in " in Net/Norm_0 at a.py:3"."""
     if not site:
-        return "fn"
-    text = f"`{site[-1].primitive.name}`"
-    if scope := "/".join(filter(None, (str(eqn.source_info.name_stack) for eqn in site))):
-        text += f" in {scope}"
+        return "fn", ""
+    scope = "/".join(filter(None, (str(eqn.source_info.name_stack) for eqn in site)))
     place = ""
     for eqn in site:
         frames = getattr(eqn.source_info.traceback, "frames", ())
@@ -513,7 +512,7 @@ def _describe(site: Site) -> str:
             eqn.params["jaxpr"].jaxpr.debug_info.func_filename or ""
         ):
             break
-    return text + place
+    return f"`{site[-1].primitive.name}`", f" in {scope}{place}" if scope else place
 
 
 def _is_library(filename: str) -> bool:
