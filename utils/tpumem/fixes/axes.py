@@ -75,9 +75,9 @@ ELEMENTWISE = COPIES | _names("""
     abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
     clz complex conj cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma
     igammac imag integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter
-    not or polygamma population_count pow random_clone random_fold_in random_seed real rem round
-    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
-    sub tan tanh threefry2x32 xor zeta
+    not one_minus_square or polygamma population_count pow random_clone random_fold_in random_seed
+    real rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin
+    sinh sqrt square sub tan tanh threefry2x32 xor zeta
 """)
 
 Rule = Callable[[Any, list[Shape], list[Shape]], Factors]
