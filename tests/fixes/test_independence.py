@@ -358,6 +358,7 @@ def test_nothing_is_said_or_traced_when_it_is_meant_or_one_chunk_is_all():
 def test_a_function_written_for_one_example_is_left_alone():
     assert complaints(lambda x, y: x.reshape(N, N).mean()) == []
     assert complaints(lambda x, y: x[0].mean()) == []
+    assert complaints(lambda x, y: x.var()[None], reduce="concat") == []
 
 
 def test_a_check_that_fails_does_not_stop_the_call(monkeypatch):

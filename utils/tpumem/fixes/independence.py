@@ -124,6 +124,8 @@ def find_fault(
     values = follower.run(whole, [Value("examples", axis=axis) for axis in in_axes], ())
     makers = {id(var): (eqn,) for eqn in whole.jaxpr.eqns for var in eqn.outvars}
     for output, value, var in zip(outputs, values, whole.jaxpr.outvars, strict=True):
+        if output.reduce == "concat" and var.aval.shape == output.aval.shape:
+            continue  # one result for each chunk, as in `loss(x)[None]`, is what was asked for
         fault = value.fault or _output_fault(output, value, var.aval.shape, batch)
         if fault:
             (op, place), *later = map(_describe, value.sites or [makers.get(id(var), ())])
