@@ -159,6 +159,9 @@ print(f"{batches['unstacked'].value / batches['with the spike'].value:.1f}× the
 # same room at any batch, so what counts here is the memory that each further example adds, and most
 # of that was its logits.
 #
+# The rows marked *rematerialized* are near the limit. There the compiler chooses by itself to
+# compute a few results again rather than keep them, as `jax.checkpoint` does at your request.
+#
 # ### Exercise: the largest batch
 #
 # `build(batch)` gives the head at other sizes, with its arguments. You share the core with other

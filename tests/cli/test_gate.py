@@ -99,4 +99,4 @@ def test_rematerialization_is_reported_wherever_the_peak_is_trusted(report):
     assert "XLA has rematerialized" in str(tpumem.diagnose(squeezed))
     assert "XLA has rematerialized" in str(found)
     tpumem.save(squeezed, "squeezed.tpumem")
-    assert "hides growth" in report("squeezed.tpumem --budget 8GiB --json")[2]
+    assert "may hide growth" in report("squeezed.tpumem --budget 8GiB --json")[2]

@@ -266,3 +266,9 @@ def test_a_mesh_over_part_of_a_large_slice_is_explained():
     x = array(8192, 1024, mesh=Mesh(np.array(jax.devices()), ("d",)), spec=["d"])
     with pytest.raises(tpumem.CompilerError, match="on 8 of the 64 devices"):
         quick(lambda x: x.T @ x, x, device="v5e-64")
+
+
+def test_a_program_exported_with_symbolic_sizes():
+    any_rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 1024"), "float32")
+    exported = jax.export.export(jax.jit(lambda x: x + 1), platforms=["tpu"])(any_rows)
+    assert arguments(quick(exported.call, WHOLE)) == 32 * MiB

@@ -61,7 +61,7 @@ class _Client(NotebookClient):
         with suppress(OSError, ValueError, RecursionError):
             handover = json.loads(path.read_bytes())
         self.report(exercise=exercise, handover=handover)
-        return isinstance(handover, dict) and handover.get("kind") in ("value", "program")
+        return isinstance(handover, dict) and handover.get("kind") in ("value", "program", "wrong")
 
     def run_steps(self) -> None:
         with self.setup_kernel():

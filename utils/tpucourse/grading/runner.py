@@ -93,7 +93,7 @@ def _finding(event: Event) -> Finding | None:
 
 
 def _is_answer(handover: Handover) -> bool:
-    return handover.get("kind") in ("value", "program")
+    return handover.get("kind") in ("value", "program", "wrong")
 
 
 def _errors(outcome: Outcome) -> dict[int, tuple[str, str]]:

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tpumem.compiler import jax_internals, runtime
 from tpumem.compiler.lowering import Lowered
@@ -42,12 +43,13 @@ class Job:
     """All that a compile depends on. It is made on the caller's thread, under its JAX settings."""
 
     lowered: Lowered
+    module: Any  # in MLIR
     options: bytes
 
     @classmethod
     def of(cls, lowered: Lowered) -> "Job":
         dump = {"xla_dump_to": "dump", "xla_dump_hlo_as_proto": True}  # in the worker's folder
-        return cls(lowered, jax_internals.compile_options(lowered.program, dump))
+        return cls(lowered, *jax_internals.compile_request(lowered.program, dump))
 
     def write(self, folder: Path) -> None:
         facts = {
@@ -55,7 +57,7 @@ class Job:
             "topology": topology_options(self.lowered.device),
             "places": self.lowered.places,
         }
-        bytecode = jax_internals.Global.TO_BYTECODE.get()(self.lowered.program.compiler_ir())
+        bytecode = jax_internals.Global.TO_BYTECODE.get()(self.module)
         (folder / "job.json").write_text(json.dumps(facts))
         (folder / "module").write_bytes(bytecode)
         (folder / "options").write_bytes(self.options)

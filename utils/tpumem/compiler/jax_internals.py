@@ -152,13 +152,16 @@ class _Intercepted(Exception):
     pass
 
 
-def compile_options(lowered: Any, overrides: dict[str, Any]) -> bytes:
-    """Let JAX prepare a compile as it always does, and take the options that it would pass."""
+def compile_request(lowered: Any, overrides: dict[str, Any]) -> tuple[Any, bytes]:
+    """Let JAX prepare a compile as it always does, and take what it would give to libtpu.
+
+    That is the module, with any symbolic sizes filled in, and the serialized options.
+    """
     thread = threading.get_ident()
 
     def intercept(backend: Any, module: Any, devices: Any, options: Any, *a: Any, **k: Any) -> Any:
         if threading.get_ident() == thread:
-            raise _Intercepted(options.SerializeAsString())
+            raise _Intercepted(module, options.SerializeAsString())
         return original(backend, module, devices, options, *a, **k)
 
     with PATCHING:
@@ -167,7 +170,7 @@ def compile_options(lowered: Any, overrides: dict[str, Any]) -> bytes:
             with Global.COMPILE.patch(intercept):
                 lowered.compile(compiler_options=overrides)
         except _Intercepted as intercepted:
-            return intercepted.args[0]
+            return intercepted.args
     raise _moved(f"its call of {Global.COMPILE}")
 
 

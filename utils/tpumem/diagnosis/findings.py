@@ -110,7 +110,7 @@ def rematerialization(profile: Profile) -> str | None:
     return (
         f"XLA has rematerialized {counted(len(profile.rematerialized), 'op')} to squeeze the "
         "program in: it computes them again rather than keep their results. That costs time, and "
-        "the peak hides how much the program has grown."
+        "the peak may hide how much the program has grown."
     )
 
 

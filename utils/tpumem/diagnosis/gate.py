@@ -76,7 +76,7 @@ def _doubts(profile: Profile, baseline: Profile | None) -> Iterator[str]:
         )
         yield (
             f"XLA has rematerialized {counted(len(profile.rematerialized), 'op')}{before}. It does "
-            "that to squeeze a program in, so the figure above hides growth."
+            "that to squeeze a program in, so the figure above may hide growth."
         )
     if baseline and baseline.module != profile.module:
         yield f"The program is {profile.module}, but the baseline is of {baseline.module}."
