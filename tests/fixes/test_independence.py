@@ -14,6 +14,7 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import tpumem
 from tpumem import UnstackWarning
 from tpumem.fixes import tiled_cross_entropy, unstack, vocab_parallel_cross_entropy
 
@@ -461,3 +462,28 @@ def test_an_nnx_model():
     )
     assert complaints(lambda y: model(y).mean(), Y, reduce="mean") == []
     assert "Use 'mean'" in complaints(lambda y: model(y).mean(), Y)[0]
+
+
+@pytest.mark.parametrize("tile", [4, 512])
+@pytest.mark.parametrize("tokens", [(6,), (6, 5)])
+@pytest.mark.parametrize(
+    ("inner", "outer", "masked", "says"),
+    [
+        ("mean", "mean", False, None),
+        ("sum", "sum", True, None),
+        ("none", "concat", True, None),
+        ("mean", "sum", False, "Use 'mean'"),
+        ("sum", "mean", False, "Use 'sum'"),
+        ("mean", "mean", True, "needs the finished sum"),
+    ],
+)
+def test_the_tiled_loss_inside_unstack(tile, tokens, inner, outer, masked, says):
+    def loss(h, targets):
+        mask = targets > 0 if masked else None
+        return tpumem.tiled_cross_entropy(h, jnp.eye(4), targets, mask, tile=tile, reduce=inner)
+
+    lean = tpumem.unstack(loss, chunk=2, reduce=outer)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", tpumem.UnstackWarning)
+        jax.eval_shape(lean, jnp.ones((*tokens, 4)), jnp.ones(tokens, int))
+    assert [says in str(warning.message) for warning in caught] == ([True] if says else [])

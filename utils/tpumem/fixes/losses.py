@@ -128,7 +128,11 @@ def tiled_cross_entropy(
         )
         if reduce == "none":
             return result.reshape(tokens.targets.shape)
-        return _averaged(result, tokens.weights.sum()) if reduce == "mean" else result
+        if reduce == "sum":
+            return result
+        if mask is None and ignore_index is None:  # by a plain number, so that it is seen as a mean
+            return result / tokens.targets.size
+        return _averaged(result, tokens.weights.sum())
 
 
 def _placed_for_the_loop(
