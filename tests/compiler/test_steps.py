@@ -43,7 +43,12 @@ def own_mesh_steps():
     def both(x):
         return jax.lax.with_sharding_constraint(jax.lax.with_sharding_constraint(x, rows), P("d"))
 
+    def printing(x):
+        jax.debug.print("{}", x.sum())
+        return jax.lax.with_sharding_constraint(x * 2, rows)
+
     return {
+        "printing": (printing, split),
         "constraint": (lambda x: jax.lax.with_sharding_constraint(x * 2, rows), split),
         "named and bare specs": (both, split),
         "in_shardings": (jax.jit(jnp.negative, in_shardings=rows, out_shardings=rows), WHOLE),

@@ -1,11 +1,13 @@
 """`tpumem run`: which program it picks, what the script sees, and what it says on failure."""
 
 import json
+import runpy
 import textwrap
 
 import psutil
 import pytest
 
+import tpumem
 from tpumem.cli import main
 from tpumem.compiler import runtime
 
@@ -136,3 +138,24 @@ def test_a_pmap_is_chosen_by_its_functions_name(run):
         assert status == 2 and "use jax 0.8 or later" in err
     else:
         assert "first call of loss" in said(report)
+
+
+@pytest.mark.pinned
+def test_offloading_printing_and_a_kernel_come_out_as_for_tpu_devices(run):
+    code = """
+    from jax.experimental import pallas
+    def double(x, out): out[...] = 2 * x[...]
+    def step(w, moment):
+        jax.debug.print("{}", w[0, 0])
+        moment = jax.device_put(moment, jax.memory.Space.Device) + jax.grad(loss)(w)
+        w = pallas.pallas_call(double, out_shape=jax.ShapeDtypeStruct(w.shape, w.dtype))(w - moment)
+        return w, jax.device_put(moment, jax.memory.Space.Host)
+    host = jnp.array(w).sharding.with_memory_kind("pinned_host")
+    step, args = jax.jit(step, donate_argnums=0), (w, jax.device_put(w, host))
+    if __name__ == "__main__": step(*args)
+    """
+    assert run(code, "--save", "step.tpumem")[0] == 0
+    names = runpy.run_path("train.py")
+    expected = tpumem.profile(names["step"], *names["args"], device="v5e-1", cycles=False)
+    found = tpumem.load("step.tpumem")
+    assert found.curve == expected.curve and found.live_at(None, 5)

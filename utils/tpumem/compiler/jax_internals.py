@@ -32,6 +32,7 @@ class Global(StrEnum):
     CURRENT_MESH = "jax._src.mesh:get_concrete_mesh"
     COMPILE = "jax._src.compiler:compile_or_get_cached"
     LIBTPU_PATH = "jax._src.cloud_tpu_init:get_tpu_library_path"
+    GET_BACKEND = "jax._src.interpreters.mlir:ModuleContext.get_backend"
     TO_BYTECODE = "jax._src.interpreters.mlir:module_to_bytecode"
     CPU_CLIENT = "jaxlib.xla_client:make_cpu_client"
     LOAD_PLUGIN = "jaxlib.xla_client:load_pjrt_plugin_dynamically"
@@ -146,6 +147,20 @@ def is_in_eager_gradient() -> bool:
         kinds.add(type(trace).__name__)
         trace = getattr(trace, "parent_trace", None)
     return "DynamicJaxprTrace" not in kinds and bool(kinds & {"JVPTrace", "LinearizeTrace"})
+
+
+def lower_for_tpu(traced: Any, tpu_client: Callable[[], Any] | None) -> Any:
+    """Lowering a callback or a kernel needs a TPU's client, whichever devices it is on."""
+    with PATCHING:
+        original = Global.GET_BACKEND.get()
+
+        def get_backend(context: Any, *args: Any, **kwargs: Any) -> Any:
+            if tpu_client and tuple(context.platforms) == ("tpu",):
+                return tpu_client()
+            return original(context, *args, **kwargs)
+
+        with Global.GET_BACKEND.patch(get_backend):
+            return traced.lower(lowering_platforms=("tpu",))
 
 
 class _Intercepted(Exception):

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -199,11 +199,16 @@ def _require_devices(machine: Device, count: int) -> None:
         )
 
 
+def _client(machine: Device) -> Any:
+    return tpu_devices(machine)[0].client
+
+
 def _for_tpu(
     stage: Any, machine: Device | None, mesh: Mesh | None = None, notes: tuple[str, ...] = ()
 ) -> Lowered:
     is_traced = isinstance(stage, jax.stages.Traced)
-    program = stage.lower(lowering_platforms=("tpu",)) if is_traced else stage
+    client = partial(_client, machine) if machine else None
+    program = jax_internals.lower_for_tpu(stage, client) if is_traced else stage
     devices = jax_internals.devices(program)
     if not devices:
         raise TpumemError("the program is sharded over an AbstractMesh; lower it on a tpumem.mesh")

@@ -143,7 +143,8 @@ class _Watcher:
         from tpumem.compiler.profiling import profile_job
 
         try:
-            lowered = lower(call.jitted(), call.args, call.kwargs, self._script.device)
+            traced = call.jitted().trace(*call.args, **call.kwargs)  # from JAX's cache
+            lowered = lower(traced, (), {}, self._script.device)
             profile = profile_job(Job.of(lowered), cycles=False)
             notes = (*profile.notes, *_notes(name, profile, len(lowered.places)))
             save(replace(profile, notes=notes), self._folder / "step.tpumem")
