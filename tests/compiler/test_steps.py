@@ -261,6 +261,7 @@ def test_a_method_that_stores_its_update_is_counted_and_leaves_its_object_alone(
             return loss
 
     trainer = Trainer()
+    trainer.settings = {1: "keys that", "cannot be": "sorted"}
     trainer.w = w = np.ones((1024, 1024), "float32")
     outputs = [b for b in quick(trainer.step, WHOLE).peak_buffers if b.kind == "output"]
     assert outputs[0].bytes == 4 * MiB and trainer.w is w

@@ -93,3 +93,8 @@ def test_a_module_that_the_step_closes_over():
     with pytest.raises(tpumem.TpumemError, match="not among its arguments"):
         quick(lambda x: step(model, optimizer, 2 * x), x)
     assert np.isfinite(step(model, optimizer, x))
+
+
+def test_a_linen_modules_own_method():
+    _, state, x = build("with_linen")
+    assert quick(state.apply_fn, state.params, x).module == "jit_apply"

@@ -120,9 +120,11 @@ def as_pure(
         remaining, pairs = iter(given), zip(leaves, is_traced, strict=True)
         args, kwargs = tree.unflatten(next(remaining) if traced else x for x, traced in pairs)
         function, attributes = _on_a_copy(fn)
+        before = dict(attributes)
         result = function(*args, **kwargs)
+        stored = [value for name, value in attributes.items() if value is not before.get(name)]
         known = set(map(id, (*given, *jax.tree.leaves(result))))
-        after = jax.tree.leaves((args, kwargs, list(attributes.values())))
+        after = jax.tree.leaves((args, kwargs, stored))
         changed = [x for x in after if isinstance(x, jax.core.Tracer) and id(x) not in known]
         return jax.tree.map(
             lambda x: x if _is_jax_value(x) else None, (result, changed) if changed else result
