@@ -22,7 +22,8 @@ def test_the_data_lists_every_buffer_at_the_peak():
     data = json.loads(json.dumps(report_data(profile)))
     assert sum(buffer["bytes"] for buffer in data["buffers"]) == data["peak_bytes"]
     top = data["buffers"][0]
-    assert " ".join(top) == "name shape bytes unpadded_bytes opcode source replica_groups"
+    keys = "name shape bytes unpadded_bytes opcode source replica_groups kind scope"
+    assert " ".join(top) == keys
     assert top["replica_groups"] == [[0, 4], [1, 5], [2, 6], [3, 7]]
     assert data["diagnosis"]["spike"]["buffer"] == top["name"]
     assert data["diagnosis"]["remedies"][0]["kind"] == "unstack"
