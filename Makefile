@@ -2,9 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 ACTIONLINT := $(or $(shell command -v actionlint),.venv/actionlint/bin/actionlint)
-# All but the tests that run notebooks or scripts, judge programs, or ask the compiler's referees.
-QUICK := --ignore tests/exercises --ignore tests/run --ignore tests/compiler/test_referees.py \
-	$(addprefix --ignore tests/grading/,test_grading.py test_gradescope.py test_hidden_sizes.py)
+# The tests that compile little or nothing.
+QUICK := $(addprefix tests/,cli diagnosis formats views test_layers.py released/test_interface.py \
+	compiler/test_jax_internals.py fixes/test_axes.py fixes/test_independence.py)
 
 .PHONY: lab test-quick test test-full lint lint-workflows build wheel twin colab
 
