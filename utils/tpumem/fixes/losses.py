@@ -25,6 +25,10 @@ class _Head(NamedTuple):
     w: jax.Array
     bias: jax.Array | None
 
+    @property
+    def words(self) -> int:
+        return math.prod(self.w.shape[1:])
+
 
 class _Tokens(NamedTuple):
     h: jax.Array
@@ -117,7 +121,7 @@ def tiled_cross_entropy(
     def one_tile(head: _Head, tokens: _Tokens) -> jax.Array:
         head = head._replace(w=_read_in_loop(head.w, tokens.targets))
         losses = _token_losses(options, (), head, tokens.h, tokens.targets, tokens.weights != 0)
-        losses = _weighted(losses, tokens, math.prod(head.w.shape[1:]))
+        losses = _weighted(losses, tokens, head.words)
         return losses if reduce == "none" else losses.sum()
 
     how = "concat" if reduce == "none" else "sum"
@@ -155,8 +159,8 @@ def _placed_for_the_loop(
         return lax.with_sharding_constraint(x, NamedSharding(mesh, P(*spec)))
 
     # Auto axes do not show in a type, so the mesh's shape has to tell which of them splits what.
-    auto = [name for name in mesh.auto_axes if mesh.shape[name] > 1]
-    devices = math.prod(mesh.shape[name] for name in auto)
+    auto = tuple(name for name in mesh.auto_axes if mesh.shape[name] > 1)
+    devices = _devices(mesh, auto)
     if not auto or batch_shards == 1 or not isinstance(head.w, jax.core.Tracer):
         return head, tokens, batch_shards
     if batch_shards is None and len(auto) == 1:  # it can split the tokens or the words: choose
@@ -180,7 +184,7 @@ def _cheaper_to_gather_w(head: _Head, tokens: _Tokens, word_shards: int, token_s
 
     Sending the tokens takes less memory, so it has a margin in its favour.
     """
-    count, words = math.prod(tokens.targets.shape), math.prod(head.w.shape[1:])
+    count, words = math.prod(tokens.targets.shape), head.words
     if not isinstance(count, int) or not isinstance(words, int):
         return False
     return count / token_shards > 1.25 * words / word_shards or head.w.shape[1] % word_shards != 0
@@ -340,7 +344,7 @@ def _one_tile(options: _Options, axes: _MeshAxes, head: _Head, tokens: _Tokens) 
     if axes.both:
         rows = lax.all_gather(rows, axes.both, tiled=True)
     losses = _own_part(_token_losses(options, axes.vocab, head, *rows), axes.both)
-    losses = _weighted(losses, tokens, math.prod(head.w.shape[1:]) * lax.axis_size(axes.vocab))
+    losses = _weighted(losses, tokens, head.words * lax.axis_size(axes.vocab))
     if options.reduce != "none":
         return lax.psum(losses.sum(), axes.hidden + axes.both)
     if axes.hidden:
