@@ -32,6 +32,17 @@ def test_a_slider_changes_the_shape_its_text_and_its_padding():
     assert "axis 1: 129 → 256" in words(explorer)
 
 
+def test_a_length_can_be_typed_and_the_slider_then_reaches_its_neighbours():
+    explorer = padding_explorer("f32[20,300]")
+    assert explorer.columns.min < 256 < explorer.columns.max <= explorer.columns.min + 300
+    for length in (1000, 3, 100_000):
+        explorer.lengths[0].value = length
+        assert explorer.shape.dims == (20, length)
+        assert explorer.columns.min < explorer.columns.value == length < explorer.columns.max
+    explorer.rows.value = 9
+    assert explorer.lengths[1].value == 9
+
+
 def test_a_layout_changes_which_axes_pad():
     explorer = padding_explorer("f32[32,2048,1,12608]{1,3,0,2:T(8,128)}")
     assert explorer.shape.bytes == explorer.shape.unpadded_bytes
@@ -55,7 +66,9 @@ def test_any_array_can_be_typed(text):
     assert f"{size(explorer.shape.bytes)} in memory" in words(explorer)
 
 
-@pytest.mark.parametrize("text", ["f32[20,", "<b>", "(f32[2], f32[2])", "f32[0,4]"])
+@pytest.mark.parametrize(
+    "text", ["f32[20,", "<b>", "(f32[2], f32[2])", "f32[0,4]", "f32[4,4]{1,0}T(4,128)"]
+)
 def test_a_bad_shape_is_explained_and_the_drawing_stays(text):
     explorer = padding_explorer("f32[16,128]")
     explorer.text.value = text
@@ -93,6 +106,11 @@ def test_the_mesh_opens_on_the_largest_collective_and_offers_all():
         assert words(explorer).startswith(kind)
         links = sum(len(group) - 1 for group in explorer.collective.groups)
         assert len(explorer.figure().axes[0].patches) == links
+
+
+def test_cores_are_numbered_on_a_wide_mesh():
+    figure = mesh_explorer(replace(recorded("gpt"), mesh=(("a", 2), ("b", 16)))).figure()
+    assert {str(core) for core in range(32)} <= {text.get_text() for text in figure.axes[0].texts}
 
 
 def test_the_mesh_needs_no_axis_names_and_shows_odd_ones_as_text():

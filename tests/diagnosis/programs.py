@@ -165,6 +165,9 @@ PROGRAMS = {
     "replicated": weights,
     "sharded": lambda: weights(None, "model"),
     "two_towers": two_towers,
+    "weights_only_unstacked": lambda: _on_one_core(
+        jax.grad(_unstacked(softmax_loss, 0, None), 1), (8, 256, 256), (256, 4096)
+    ),
 }
 
 

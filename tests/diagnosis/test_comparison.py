@@ -7,6 +7,13 @@ from tests.diagnosis.programs import compiled
 from tpucourse import recorded
 
 
+def test_nothing_is_said_to_go_or_come_where_a_side_lists_no_buffers():
+    error = tpumem.load("Used 17.50G of 15.48G hbm.")
+    found = tpumem.compare(error, recorded("gpt"))
+    assert (found.went, found.came) == ((), ())
+    assert "The source for before lists no buffers" in str(found)
+
+
 def test_the_logits_go_and_one_example_of_them_comes():
     before, after = compiled("head"), compiled("head_unstacked")
     change = tpumem.compare(before, after)

@@ -28,5 +28,10 @@ def test_a_gradient_taken_inside_a_loop_makes_no_passes():
     assert (loop.kind, loop.name, loop.label) == ("loop", "unstack", "loop ×32")
 
 
+def test_there_is_no_update_without_an_optimizer():
+    kinds = {region.kind for region in regions(compiled("weights_only_unstacked"))}
+    assert kinds == {"loop"}
+
+
 def test_a_program_without_gradient_or_loop_has_none():
     assert regions(compiled("two_towers")) == ()

@@ -23,15 +23,15 @@ CASES = [
     ("forward_gathered", "batch_shards", "forward_not_gathered", 0.05),
 ]
 ADVISED = [
-    ("head", {"unstack", "reshard"}),
+    ("head", {"unstack", "reshard", "tiled_loss"}),
     ("head_mapped", {"checkpoint"}),
     ("head_of_8_looped", {"unstack"}),
-    ("head_resharded", {"unstack"}),
+    ("head_resharded", {"unstack", "tiled_loss"}),
     ("layers", {"checkpoint"}),
     ("unrolled_checkpointed", {"unstack"}),
     ("kept", {"donate"}),
     ("padded", {"layout"}),
-    ("replicated", {"reshard"}),
+    ("replicated", {"reshard", "weight_type"}),
     ("gathered", {"batch_shards"}),
     ("head_unstacked", set()),
     ("head_checkpointed", set()),
@@ -97,7 +97,7 @@ def test_advice_names_what_to_change():
 def test_arguments_that_are_already_split_are_left_alone_when_memory_is_short():
     small = tpumem.Device("small", capacity_bytes=2**30)
     assert compiled("sharded").on(small).fits is False
-    assert not remedies(compiled("sharded").on(small))
+    assert "reshard" not in remedies(compiled("sharded").on(small))
 
 
 def test_an_error_message_gets_a_remedy_too(shared):
@@ -107,6 +107,3 @@ def test_an_error_message_gets_a_remedy_too(shared):
         "custom-call.5",
         "custom-call.2",
     ]
-    whole = remedies(tpumem.load(shared / "oom/jax_0.7_one_buffer.txt"))["unstack"]
-    assert whole.estimated_peak_bytes is None
-    assert "Estimated saving: 18.37 GiB" in str(whole)

@@ -41,6 +41,7 @@ def use_the_widgets(lab, page):
     page.keyboard.press("ArrowRight")
     page.keyboard.press("ArrowDown")  # JupyterLab would take these two to change cells
     page.keyboard.press("ArrowUp")
+    expect(viewer.locator(".tm-diagnosis li").first).to_be_hidden()  # a lesson asks first
     page.mouse.move(0, 0)
     viewer.get_by_role("button", name="Copy the shape").click()
     expect(viewer.get_by_role("button", name="Copy the shape")).to_have_text("Copied")
@@ -69,6 +70,22 @@ def use_the_widgets(lab, page):
     return cells
 
 
+def use_the_notebook_s_keys(page, cells):
+    chart, count = cells.nth(0).get_by_role("slider"), cells.count()
+    chart.press("b")  # this would add a cell
+    with page.expect_response(lambda r: r.request.method == "PUT" and "contents" in r.url):
+        chart.press("Control+s")
+    assert cells.count() == count
+    chart.press("Escape")
+    chart.press("Escape")
+    expect(cells.nth(0)).to_be_focused()
+    prompt = cells.nth(0).locator(".jp-InputPrompt")
+    chart.press("Shift+Enter")
+    expect(prompt).not_to_have_text("[1]:")
+    expect(prompt).not_to_have_text("[*]:")
+    expect(cells.nth(0).get_by_role("slider")).to_be_visible()
+
+
 def save(lab, page):
     """Save until the file holds both stand-in pictures, which the kernel sends unasked."""
     deadline = time.monotonic() + 120
@@ -84,7 +101,7 @@ def save(lab, page):
 
 def test_a_session_in_jupyterlab_and_the_notebook_it_leaves(page, tmp_path):
     with jupyterlab(tmp_path) as lab:
-        use_the_widgets(lab, page)
+        use_the_notebook_s_keys(page, use_the_widgets(lab, page))
         assert page.errors == []
         assert page.blocked == []
 

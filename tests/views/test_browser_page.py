@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tests.views.browsing import click_spike, clipboard, find_spike
 from tpucourse import recorded
-from tpumem import Profile, compare, load, size
+from tpumem import Profile, breakdown, compare, diagnose, load, size
 from tpumem.diagnosis.lifetimes import regions
 from tpumem.model import Source
 from tpumem.views.page import write_page
@@ -37,7 +37,7 @@ def show(page, tmp_path):
 
     def show(profile, after=None):
         page.goto(write_page(profile, tmp_path / "viewer.html", after=after).as_uri())
-        find_spike(page)
+        page.wait_for_selector(".tm-viewer")
         return page.get_by_role("slider").first
 
     yield show
@@ -118,6 +118,7 @@ def test_a_spike_thinner_than_a_pixel_is_drawn_and_can_be_clicked(page, show, gp
 
 def test_the_keyboard_walks_positions_and_buffers(page, show, gpt):
     chart = show(gpt)
+    page.keyboard.press("Tab")  # the diagnosis comes first
     page.keyboard.press("Tab")
     last, peak = len(gpt.curve) - 1, gpt.peak_position
     steps = [("ArrowLeft", peak - 1), ("Home", 0), ("ArrowLeft", 0), ("End", last), ("p", peak)]
@@ -169,9 +170,10 @@ def test_zoom_and_pan(page, show, gpt):
     assert start < gpt.peak_position < end
     assert end - start == pytest.approx(len(gpt.curve) / 2, abs=2)
 
-    page.mouse.move(800, 200)
+    y = chart.bounding_box()["y"] + 100
+    page.mouse.move(800, y)
     page.mouse.down()
-    page.mouse.move(500, 200)
+    page.mouse.move(500, y)
     page.mouse.up()
     expect(chart).not_to_have_attribute("data-window", f"{start}-{end}")
     assert window(chart)[0] > start
@@ -179,7 +181,7 @@ def test_zoom_and_pan(page, show, gpt):
 
     page.get_by_role("button", name="Show all positions").click()
     expect(chart).to_have_attribute("data-window", whole)
-    page.mouse.move(600, 200)
+    page.mouse.move(600, chart.bounding_box()["y"] + 100)
     page.keyboard.down("Control")
     page.mouse.wheel(0, -100)
     page.keyboard.up("Control")
@@ -215,6 +217,8 @@ def test_another_memory_space_has_its_own_chart_and_table(page, show, gpt):
     peak = max(sum(b.bytes for b in gpt.live_at(at, space)) for at in range(len(gpt.curve)))
     expect(page.locator(".tm-where")).to_contain_text(f"{size(peak)} at position")
     expect(page.locator(".tm-capacity")).to_have_count(0)
+    expect(page.locator(".tm-heading")).to_contain_text(f"), {size(peak)} at most")
+    expect(page.locator(".tm-verdict")).to_have_count(0)
 
 
 def test_a_source_that_lists_only_the_peak_keeps_its_whole_curve(page, show, gpt):
@@ -253,14 +257,115 @@ def test_an_error_that_the_compiler_printed(page, show, name):
     expect(page.locator(".tm-lifetime")).to_have_count(0)
 
 
-def test_a_long_name_keeps_both_its_ends(page, show, gpt):
-    page.set_viewport_size({"width": 1000, "height": 900})
+@pytest.mark.parametrize("width", [1000, 420])
+def test_no_name_or_number_is_cut_off(page, show, gpt, width):
+    page.set_viewport_size({"width": width, "height": 900})
     name = "state.opt_state[0].mu['params']['decoder']['layers']['mlp']['wi_1']['kernel']"
-    show(replace(gpt, buffers=(replace(gpt.peak_buffers[0], name=name),)))
-    assert column(page, 1) == [name]
-    cell = page.locator("tbody td").first
-    assert cell.evaluate("cell => cell.scrollWidth <= cell.clientWidth")
-    assert page.locator(".tm-name-start").bounding_box()["width"] > 30
+    show(replace(gpt, buffers=(replace(gpt.peak_buffers[0], name=name), *gpt.peak_buffers[1:])))
+    assert column(page, 1)[0] == name
+    assert page.locator("tbody td").first.bounding_box()["width"] > 80
+    is_cut = "nodes => nodes.some(node => node.scrollWidth > node.clientWidth)"
+    assert not page.locator("tbody td, .tm-scroll").evaluate_all(is_cut)
+
+
+def test_the_page_has_the_diagnosis(page, show, gpt):
+    for profile in (gpt, load(ERRORS / "list.txt")):
+        show(profile)
+        assert (
+            tuple(page.locator(".tm-diagnosis li").all_inner_texts()) == diagnose(profile).sentences
+        )
+        expect(page.locator(".tm-diagnosis li").last).to_be_visible()
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("Used 17.50G of 15.48G hbm. Exceeded hbm capacity by 2.02G.", "2.02 GiB more than"),
+        ("Attempting to allocate 2.00G. That was not possible.", "jax.live_arrays()"),
+    ],
+)
+def test_nothing_is_drawn_where_there_is_nothing_to_draw(page, show, text, words):
+    show(load(text))
+    expect(page.get_by_text(words)).to_be_visible()
+    expect(page.locator("canvas, table, select")).to_have_count(0)
+
+
+def test_the_breakdown_is_listed_and_colours_the_chart(page, show, gpt):
+    show(gpt)
+    parts, legend = breakdown(gpt), page.locator(".tm-legend")
+    rows = page.get_by_label("By role").locator(".tm-share").all_inner_texts()
+    assert [row.split("\n")[:2] for row in rows] == [[r, size(n)] for r, n in parts.roles.items()]
+    expect(page.get_by_label("By module")).to_contain_text(size(parts.modules[0].bytes))
+    pictures = set()
+    for scheme, entry in (("kind", "the spike"), ("role", "optimizer state"), ("module", "head")):
+        page.get_by_label("Colour").select_option(scheme)
+        expect(legend).to_contain_text(entry)
+        pictures.add(page.locator("canvas").evaluate("canvas => canvas.toDataURL()"))
+    assert len(pictures) == 3
+
+
+def test_unpinning_keeps_the_focus_and_one_more_key_leaves(page, show, gpt):
+    show(gpt)
+    row, outline = page.locator("tbody tr").nth(1), page.locator(".tm-outline")
+    for unpin in (lambda: row.press("Escape"), page.get_by_role("button", name="Unpin").click):
+        row.press("Enter")
+        expect(outline).to_have_count(1)
+        unpin()
+        expect(outline).to_have_count(0)
+        expect(row).to_be_focused()
+    page.keyboard.press("Escape")
+    expect(page.locator(".tm-viewer :focus")).to_have_count(0)
+
+
+def test_the_peak_is_found_again_after_a_zoom(page, show, gpt):
+    chart, update = show(gpt), regions(gpt)[2]
+    for go in (page.get_by_role("button", name="Go to the peak").click, lambda: chart.press("p")):
+        chart.press("0")
+        page.locator(".tm-update").click()
+        expect(chart).to_have_attribute("data-window", f"{update.start}-{update.end}")
+        go()
+        expect(page.locator(".tm-peak")).to_have_count(1)
+
+
+def test_the_table_s_total_is_the_chart_s(page, show, gpt):
+    show(replace(gpt, buffers=tuple(gpt.peak_buffers[:3]))).press("Home")
+    expect(page.locator(".tm-where b")).to_have_text(f"{size(gpt.curve[0])} at position 0")
+
+
+def test_each_change_has_its_own_source_and_side(page, show, gpt):
+    after = recorded("gpt_unstacked")
+    show(gpt, after)
+    came = page.get_by_label("Came to the peak")
+    rows = {(b.shape.brief, b.bytes, b.source or b.label) for b in compare(gpt, after).came}
+    expect(came).to_contain_text(f"in {len(rows)} rows")
+    expect(came.get_by_role("button")).to_have_count(len(rows))
+    came.get_by_role("button").last.click()
+    expect(page.get_by_label("Pinned buffer")).to_contain_text("After")
+    show(load("Used 17.50G of 15.48G hbm."), after)
+    expect(page.get_by_text("The source for before lists no buffers")).to_be_visible()
+    expect(came).to_have_count(0)
+
+
+def test_the_search_covers_source_text(page, show, gpt):
+    show(gpt)
+    page.get_by_role("searchbox").fill("logits")
+    assert gpt.peak_buffers[0].name in column(page, 1)
+
+
+def test_an_exact_half_is_rounded_as_python_does(page, show, gpt):
+    halves = [int(gib * 2**30) for gib in (28.375, 28.125)]
+    buffers = tuple(replace(gpt.peak_buffers[0], bytes=n, unpadded_bytes=n) for n in halves)
+    show(Profile("halves", buffers))
+    assert column(page, 3) == list(map(size, halves)) == ["28.38 GiB", "28.12 GiB"]
+
+
+def test_the_table_scrolls_to_the_pinned_band(page, show, gpt):
+    chart = show(gpt)
+    for _ in range(30):
+        chart.press("ArrowUp")
+    row, view = (page.locator(s).bounding_box() for s in ('[aria-current="true"]', ".tm-scroll"))
+    assert view["y"] < row["y"] <= view["y"] + view["height"] - row["height"] + 1
+    assert page.locator(".tm-scroll").evaluate("node => node.scrollTop") > 0
 
 
 def test_the_label_of_a_spike_covers_no_other_tower(page, show, gpt):

@@ -7,11 +7,12 @@ from tpumem.model import Source
 from tpumem.views.report import report, report_data
 
 
-def test_the_report_holds_the_diagnosis_and_two_tables():
+def test_the_report_holds_the_diagnosis_the_breakdown_and_two_tables():
     profile = recorded("gpt")
-    heading, sentences, buffers, traffic = report(profile).split("\n\n")
+    heading, sentences, parts, buffers, traffic = report(profile).split("\n\n")
     assert heading.startswith("jit_train_step") and heading.endswith("for v3-8")
     assert sentences == str(tpumem.diagnose(profile))
+    assert parts == str(tpumem.breakdown(profile))
     assert "f32[32,2048,1,12608]{1,3,0,2:T(8,128)}" in buffers.splitlines()[2]
     for part in ("3.08 GiB", "CrossReplicaSum", "{{0,4},{1,5}", "[4,2]<=[2,4]T(1,0)", "hidden"):
         assert part in traffic.splitlines()[2]

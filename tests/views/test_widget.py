@@ -15,6 +15,14 @@ def gpt():
     return recorded("gpt")
 
 
+def test_the_picture_says_that_it_is_one(monkeypatch):
+    v = tpumem.viewer(recorded("head"))
+    figure = v.figure()
+    monkeypatch.setattr(v, "figure", lambda: figure)
+    v._repr_mimebundle_()
+    assert "Run the cell" in figure.texts[-1].get_text()
+
+
 def test_it_opens_at_the_peak_with_nothing_pinned(gpt):
     viewer = tpumem.viewer(gpt)
     assert (viewer.position, viewer.selected) == (gpt.peak_position, None)
@@ -63,7 +71,7 @@ def test_the_display_also_holds_a_picture_and_a_stable_line(gpt):
     assert data[WIDGET_VIEW]["model_id"] == viewer.model_id
     assert base64.b64decode(data["image/png"]).startswith(b"\x89PNG")
     assert data["text/plain"] == f"Memory viewer of {gpt!r} and {recorded('gpt_unstacked')!r}"
-    assert len(json.dumps([data, viewer.get_state()])) < 130_000
+    assert len(json.dumps([data, viewer.get_state()])) < 145_000
 
 
 def test_save_writes_the_page(gpt, tmp_path):

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tpumem.cost import cost  # from here on, `tpumem.cost` is the function and not its folder
+from tpumem.diagnosis.breakdown import breakdown
 from tpumem.diagnosis.comparison import compare
 from tpumem.diagnosis.findings import diagnose
 from tpumem.formats.loading import load, modules
@@ -48,6 +49,7 @@ __all__ = [
     "Shape",
     "TpumemError",
     "UnstackWarning",
+    "breakdown",
     "capture",
     "compare",
     "cost",

@@ -90,6 +90,7 @@ class Explorer(WidgetFallback, ipywidgets.VBox):
 
 _MOST_TILES = (6, 5)  # rows and columns drawn; a larger array shows its last corner
 _GRID_LEFT, _GRID_TOP, _GRID_WIDTH, _GRID_HEIGHT = 1.5, 0.95, 5.8, 1.8  # the grid, in inches
+_SLIDER_STEPS = (300, 64)  # fewer than a slider has pixels, so that a drag skips no length
 _LABEL = {"description_width": "110px"}
 
 
@@ -107,14 +108,20 @@ class PaddingExplorer(Explorer):
         wide = {"layout": {"width": "560px", "max_width": "98%"}, "style": _LABEL}
         self.text = ipywidgets.Text(str(shape), description="Shape", **wide)
         self.order = ipywidgets.Dropdown(description="Layout", **wide)
-        self.columns = ipywidgets.IntSlider(min=1, description="Fastest axis", **wide)
-        self.rows = ipywidgets.IntSlider(min=1, description="Next axis", **wide)
+        self.columns, self.rows = (
+            ipywidgets.IntSlider(min=1, description=name, readout=False, **wide)
+            for name in ("Fastest axis", "Next axis")
+        )
+        self.lengths = [
+            ipywidgets.BoundedIntText(min=1, max=2**31, layout={"width": "100px"}) for _ in range(2)
+        ]
         self.problem = ipywidgets.HTML()
         self._syncing = False
         self._sync(self.text)
-        for control in (self.text, self.order, self.columns, self.rows):
+        for control in (self.text, self.order, self.columns, self.rows, *self.lengths):
             control.observe(self._edit, "value")
-        super().__init__([self.text, self.order, self.columns, self.rows, self.problem])
+        axes = map(ipywidgets.HBox, zip((self.columns, self.rows), self.lengths, strict=True))
+        super().__init__([self.text, self.order, *axes, self.problem])
 
     @property
     def caption(self) -> str:
@@ -146,7 +153,7 @@ class PaddingExplorer(Explorer):
             edited = replace(self.shape, layout=value)
         else:
             dims = list(self.shape.dims)
-            dims[_layout(self.shape)[1 if control is self.rows else 0]] = value
+            dims[_layout(self.shape)[int(control in (self.rows, self.lengths[1]))]] = value
             edited = replace(self.shape, dims=tuple(dims))
         # The compiler picks a lower tile for a short axis. A tile that the user chose stays.
         is_usual = self.shape == _retiled(self.shape)
@@ -161,11 +168,15 @@ class PaddingExplorer(Explorer):
         else:
             self.order.options = _layouts(layout)
             self.order.value = layout
-        if edited in (self.text, self.order):
-            for place, slider in enumerate((self.columns, self.rows)):
-                length = self.shape.dims[layout[place]] if place < len(layout) else 1
-                slider.disabled = place >= len(layout)
-                slider.max = max(2 * length, (512, 64)[place])
+        for place, slider in enumerate((self.columns, self.rows)):
+            length = self.shape.dims[layout[place]] if place < len(layout) else 1
+            box = self.lengths[place]
+            slider.disabled = box.disabled = place >= len(layout)
+            box.value = length
+            if edited not in (self.columns, self.rows):
+                low = max(1, length - _SLIDER_STEPS[place] // 2)
+                slider.min = 1  # so that the new range never passes the old one
+                slider.max, slider.min = low + _SLIDER_STEPS[place], low
                 slider.value = length
         self._syncing = False
 
@@ -373,9 +384,10 @@ def _draw_groups(
             axes.add_artist(link)
     xs, ys = zip(*places, strict=True)
     axes.scatter(xs, ys, s=points**2, c=colours, edgecolors=INK, linewidths=0.6, zorder=3)
-    if points >= 16:
+    font = min(13, points / max(2, len(str(len(places) - 1))))
+    if font >= 3.5:
         for core, (x, y) in enumerate(places):
-            write(axes, x, y, str(core), ha="center", color="black", size=0.32 * points)
+            write(axes, x, y, str(core), ha="center", color="black", size=font)
 
 
 def _bend(one: tuple[float, float], other: tuple[float, float], pitch: float) -> float:

@@ -33,12 +33,14 @@ def compare(before: Profile, after: Profile) -> Comparison:
     require_profile("compare", before)
     require_profile("compare", after)
     old, new = ([life.buffer for life in Evidence.of(p).at_peak] for p in (before, after))
-    went, came = tuple(unmatched(old, new)), tuple(unmatched(new, old))
+    gap = missing_list(before, after)
+    went, came = ((), ()) if gap else (tuple(unmatched(old, new)), tuple(unmatched(new, old)))
     said = [
         _change("The peak", "s", before.peak_bytes, after.peak_bytes)
         or "The peaks cannot be compared: a source does not give one.",
         _change("Temporaries", "", before.temp_bytes, after.temp_bytes),
         _fit(before, after),
+        gap,
         _moved("Gone from the peak", went, before),
         _moved("New at the peak", came, after),
     ]
@@ -51,6 +53,15 @@ def compare(before: Profile, after: Profile) -> Comparison:
         came=came,
         sentences=tuple(printable(sentence) for sentence in said if sentence),
     )
+
+
+def missing_list(before: Profile, after: Profile) -> str | None:
+    """Why nothing can be said of what went and what came, if that is so."""
+    sides = [name for name, p in (("before", before), ("after", after)) if not p.buffers]
+    if not sides:
+        return None
+    subject = f"The source for {sides[0]} lists no" if len(sides) == 1 else "Neither source lists"
+    return f"{subject} buffers, so what went from the peak and what came to it are unknown."
 
 
 def _ratio(before: int | None, after: int | None) -> float | None:

@@ -1,18 +1,33 @@
 """What is known about a profile's peak, and the phrases that findings and remedies use for it."""
 
+import math
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
 from tpumem.cost.collectives import Collective, collectives
+from tpumem.diagnosis.coupling import find_coupling
+from tpumem.diagnosis.flow import Flow, dims_of
 from tpumem.diagnosis.lifetimes import Lifetime, Lifetimes, Region, regions
+from tpumem.diagnosis.module_paths import ModulePaths
+from tpumem.diagnosis.roles import Role, Roles
 from tpumem.diagnosis.spike import Spike, Tower, find_spike, towers
-from tpumem.model import Buffer, Op, Profile, Shape, listing
+from tpumem.formats.oom_notes import SMALL_PROGRAM_BYTES
+from tpumem.model import Buffer, BufferKind, Op, Profile, Shape, listing
 
 Chain = tuple[Buffer, ...]
 
+_TIGHT = 0.85  # of the capacity
+
+_PRINTED: dict[BufferKind, str] = {
+    "argument": "arguments",
+    "temporary": "temporaries",
+    "constant": "constants",
+    "output": "outputs",
+}
 _WORDS = {
     "arguments": "arguments",
     "outputs": "outputs",
@@ -24,36 +39,146 @@ _WORDS = {
 }
 
 
-@dataclass(frozen=True)
 class Evidence:
-    """The findings that sentences, remedies and pictures draw on."""
+    """The findings that sentences, remedies and pictures draw on. Each is worked out when asked."""
 
-    profile: Profile
-    regions: tuple[Region, ...]
-    collectives: tuple[Collective, ...]
-    chains: list[Chain]
-    at_peak: list[Lifetime]
-    towers: tuple[Tower, ...]
-    spike: Spike | None
+    def __init__(self, profile: Profile) -> None:
+        self.profile = profile
+        self.regions: tuple[Region, ...] = regions(profile)
+        self.collectives: tuple[Collective, ...] = collectives(profile)
+        self._lifetimes = Lifetimes(profile, self.regions)
+        self.chains: list[Chain] = self._lifetimes.chains
+        self.towers: tuple[Tower, ...] = towers(profile, self._lifetimes)
+        self.spike: Spike | None = None
+        if self.towers:
+            self.spike = find_spike(profile, self.towers[0], self.collectives)
+        self.at_peak = self._lifetimes.at(profile.peak_position)
 
     @classmethod
     def of(cls, profile: Profile) -> "Evidence":
-        spans, traffic = regions(profile), collectives(profile)
-        lifetimes = Lifetimes(profile, spans)
-        tops = towers(profile, lifetimes)
-        spike = find_spike(profile, tops[0], traffic) if tops else None
-        at_peak = lifetimes.at(profile.peak_position)
-        return cls(profile, spans, traffic, lifetimes.chains, at_peak, tops, spike)
+        return cls(profile)
+
+    @cached_property
+    def lifetimes(self) -> list[Lifetime]:
+        """All in the program, largest first."""
+        at_peak = {id(life.chain): life for life in self.at_peak}
+        return [at_peak.get(id(life.chain), life) for life in self._lifetimes.at(None)]
+
+    @cached_property
+    def flow(self) -> Flow:
+        return Flow(self.profile)
+
+    @cached_property
+    def roles(self) -> Roles:
+        return Roles(self.profile, self.flow, self.lifetimes)
+
+    @cached_property
+    def module_paths(self) -> ModulePaths:
+        return ModulePaths(self.flow, self.roles)
+
+    @cached_property
+    def activations(self) -> list[Lifetime]:
+        return list(filter(self.roles.is_activation, self.lifetimes))
+
+    def with_role(self, role: Role) -> list[Lifetime]:
+        """Those at the peak."""
+        return [life for life in self.at_peak if self.roles.of(life) == role]
+
+    @cached_property
+    def reasoned(self) -> list[Lifetime]:
+        """`at_peak`, where a copy of a weight that the backward pass reads is no activation."""
+        return [
+            replace(life, reason="loop" if life.loop else "waiting")
+            if life.reason == "saved" and self.roles.of(life) != "saved activations"
+            else life
+            for life in self.at_peak
+        ]
+
+    @cached_property
+    def trained(self) -> list[Buffer]:
+        """The parameters that the program updates, or whose gradient it seems to take."""
+        updated = {id(old) for old, _ in self.flow.replacements}
+        gradients = {x.dims for x in self.lifetimes if self.roles.of(x) == "gradients"}
+        return [
+            buffer
+            for buffer in self.roles.arguments("parameters")
+            if buffer.donated or id(buffer) in updated or dims_of(buffer) in gradients
+        ]
+
+    @cached_property
+    def coupling(self) -> str | None:
+        """Words for how the examples affect each other, if anything shows that they do."""
+        found = find_coupling(self.flow, self.roles)
+        return f"An op{self.place(found[0])} {found[1]}" if found else None
+
+    def trips_meaning(self, loop: Op) -> str:
+        """What a loop runs over, as a clause, if just one thing has that length."""
+        roles = self.roles
+        layers = {dims_of(b)[0] for b in roles.arguments("parameters") if len(dims_of(b)) > 2}
+        lengths: dict[str, Collection[int | None]]
+        lengths = {"layers": layers, "examples": {roles.batch}, "positions": {roles.sequence}}
+        meanings = [name for name, known in lengths.items() if loop.trips in known]
+        return f", which are {meanings[0]}" if len(meanings) == 1 else ""
+
+    def place(self, made: Lifetime | Op, folded: bool = False) -> str:
+        """` in h_0/attn at model.py:12`: as much as is known of the module and the user's line."""
+        paths = self.module_paths
+        if isinstance(made, Op):
+            path = paths.of_op(made)
+        else:
+            path = () if self.roles.original(made) else paths.of(made)
+        module = "/".join(name for name in path if not name.endswith("()"))
+        module = re.sub(r"\d+", "*", module) if folded else module
+        line = where(made if isinstance(made, Op) else made.buffer, " at ")
+        return f"{module and ' in '}{module}{line}"
+
+    @cached_property
+    def is_tight(self) -> bool:
+        """Whether memory is short enough for changes that cost much time or alter results."""
+        profile = self.profile
+        return profile.fits is False or self.total_bytes > _TIGHT * (
+            profile.capacity_bytes or math.inf
+        )
+
+    @cached_property
+    def is_blameless(self) -> bool:
+        """Whether what a message shows is too small to have filled any device."""
+        profile = self.profile
+        is_small = self.total_bytes < SMALL_PROGRAM_BYTES
+        return profile.out_of_memory and is_small and not profile.over_bytes
+
+    @cached_property
+    def listed(self) -> list[tuple[Lifetime, int]]:
+        """`reasoned`, with the bytes that each counts for: a list may overrun its own totals."""
+        left, room, found = self.total_bytes, printed_parts(self.profile), []
+        for life in self.reasoned:
+            n_bytes = min(life.bytes, left, room.get(life.buffer.kind, left))
+            left -= n_bytes
+            if life.buffer.kind in room:
+                room[life.buffer.kind] -= n_bytes
+            found.append((life, n_bytes))
+        return found
+
+    @cached_property
+    def unlisted(self) -> dict[BufferKind, int]:
+        """What a message's totals count beyond the buffers that it lists."""
+        left, found = self.total_bytes - sum(n for _, n in self.listed), {}
+        for kind, printed in printed_parts(self.profile).items():
+            held = sum(n for life, n in self.listed if life.buffer.kind == kind)
+            found[kind] = min(left, printed - held)
+            left -= found[kind]
+        return found
+
+    @cached_property
+    def resident_bytes(self) -> int:
+        """The arguments, outputs and constants, which are there throughout."""
+        unlisted = sum(n for kind, n in self.unlisted.items() if kind != "temporary")
+        return unlisted + sum(n for life, n in self.listed if not life.is_temporary)
 
     @cached_property
     def total_bytes(self) -> int:
         """The peak, or where the source gives none, the buffers that it lists."""
         return self.profile.peak_bytes or sum(lifetime.bytes for lifetime in self.at_peak)
-
-    @property
-    def over_bytes(self) -> int | None:
-        needed, capacity = self.profile.needed_bytes, self.profile.capacity_bytes
-        return None if needed is None or capacity is None else max(0, needed - capacity)
 
     @property
     def culprit(self) -> Lifetime | None:
@@ -64,17 +189,12 @@ class Evidence:
         temporary = next((life for life in self.at_peak if life.is_temporary), largest)
         return temporary if 4 * temporary.bytes >= largest.bytes else largest
 
-    def peak_without(self, buffers: Iterable[Buffer]) -> int:
-        gone = set(map(id, buffers))
-        return self.peak_after(
-            lambda chain: chain[0].bytes if any(id(b) in gone for b in chain) else 0
-        )
-
     def peak_after(self, freed: Callable[[Chain], float]) -> int:
         """`total_bytes` if each chain took `freed(chain)` bytes less, in the same schedule."""
         curve = self.profile.curve
         if not curve:
-            return max(0, self.total_bytes - sum(round(freed(chain)) for chain in self.chains))
+            saved = sum(min(n, freed(life.chain)) for life, n in self.listed)
+            return self.total_bytes - round(saved)
         steps = [0] * (len(curve) + 1)
         for chain in self.chains:
             if n_bytes := round(freed(chain)):
@@ -107,19 +227,42 @@ class Composition:
         return dict(sorted(sizes.items(), key=lambda part: -part[1]))
 
 
-def composition(profile: Profile, at_peak: Sequence[Lifetime]) -> Composition:
-    held: Counter[str] = Counter()
-    for lifetime in at_peak:
-        held[lifetime.reason] += lifetime.buffer.unpadded_bytes
-    listed = sum(lifetime.bytes for lifetime in at_peak)
+def printed_parts(profile: Profile) -> dict[BufferKind, int]:
+    """The totals that a message prints for each kind of buffer, cut to fit in its peak.
+
+    Outputs come last, since a GPU's message also counts those that reuse the arguments' bytes.
+    A TPU's total leaves them out.
+    """
+    figures, left = dict(profile.figures), profile.peak_bytes
+    if "total" in figures:
+        figures.pop("outputs", None)
+    parts: dict[BufferKind, int] = {}
+    for kind, name in _PRINTED.items():
+        if name in figures and left is not None:
+            parts[kind] = min(left, figures[name])
+            left -= parts[kind]
+    return parts
+
+
+def composition(evidence: Evidence) -> Composition:
+    profile = evidence.profile
+    held: Counter[str] = Counter(evidence.unlisted)
+    for life, n_bytes in evidence.listed:
+        padding = min(n_bytes, life.buffer.padding_bytes)
+        held["saved" if life.reason == "saved" else life.buffer.kind] += n_bytes - padding
+        held["padding"] += padding
+    printed = dict(profile.figures).get("padding", 0)
+    more = min(evidence.unlisted.get("temporary", 0), max(0, printed - held["padding"]))
+    if not any(life.dims for life in evidence.at_peak):  # entries that do not give their own
+        more = min(held["temporary"], printed) if profile.peak_bytes else 0
     return Composition(
         arguments=held["argument"],
         outputs=held["output"],
         constants=held["constant"],
         saved_activations=held["saved"],
-        temporaries=held["loop"] + held["waiting"],
-        padding=listed - held.total(),
-        unlisted=max(0, (profile.peak_bytes or 0) - listed),
+        temporaries=held["temporary"] - more,
+        padding=held["padding"] + more,
+        unlisted=evidence.total_bytes - held.total(),
         fragmentation=profile.fragmentation_bytes or 0,
     )
 
@@ -138,8 +281,8 @@ def spelled(shape: Shape) -> str:
 
 
 def where(made: Buffer | Op, lead: str = "") -> str:
-    """`lead` and the source line, or nothing if the line is not known."""
-    return f"{lead}{made.source.brief}" if made.source else ""
+    """`lead` and the source line, or nothing if no line of the user's own is known."""
+    return f"{lead}{made.source.brief}" if made.source and not made.source.is_library else ""
 
 
 def mesh_axes(names: Sequence[str]) -> str:

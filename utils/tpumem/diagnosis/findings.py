@@ -14,9 +14,19 @@ from tpumem.diagnosis.evidence import (
     where,
 )
 from tpumem.diagnosis.lifetimes import Lifetime, Region
-from tpumem.diagnosis.remedies import Remedy, remedies
+from tpumem.diagnosis.remedies import Remedy, advise
+from tpumem.diagnosis.roles import slice_dims
 from tpumem.diagnosis.spike import Spike, Tower, typical_bytes, writer
-from tpumem.model import Profile, Summary, counted, listing, printable, require_profile, size
+from tpumem.model import (
+    Profile,
+    Summary,
+    counted,
+    listing,
+    printable,
+    printed_size,
+    require_profile,
+    size,
+)
 
 _MENTION = 0.01  # of the peak; smaller parts are left to the data
 _BIG = 0.1
@@ -27,6 +37,7 @@ _DOES = {
     "all-to-all": "splits an array over cores along another axis",
     "collective-permute": "sends an array from one core to another",
 }
+_NAMED_ROLES = ("parameters", "optimizer state", "gradients", "copies of weights")
 _PASS_NAMES = {"forward": "forward pass", "backward": "backward pass", "update": "update"}
 
 
@@ -57,15 +68,19 @@ class Diagnosis(Summary):
 def diagnose(profile: Profile) -> Diagnosis:
     """Explain a profile from any source. What the source lacks is said, and the rest is given."""
     require_profile("diagnose", profile)
-    evidence = Evidence.of(profile)
-    parts, changes = composition(profile, evidence.at_peak), remedies(evidence)
-    said = [*_findings(evidence, parts), *map(str, changes), *profile.notes]
+    return diagnosis_of(Evidence.of(profile))
+
+
+def diagnosis_of(evidence: Evidence) -> Diagnosis:
+    profile, parts = evidence.profile, composition(evidence)
+    changes, next_step = advise(evidence)
+    said = [*_findings(evidence, parts), *map(str, changes), next_step, *profile.notes]
     return Diagnosis(
         fits=profile.fits,
-        over_bytes=evidence.over_bytes,
+        over_bytes=profile.over_bytes,
         spike=evidence.spike,
         composition=parts,
-        lifetimes=tuple(evidence.at_peak),
+        lifetimes=tuple(evidence.reasoned),
         towers=evidence.towers,
         regions=evidence.regions,
         collectives=evidence.collectives,
@@ -77,21 +92,29 @@ def diagnose(profile: Profile) -> Diagnosis:
 def verdict(profile: Profile) -> str:
     """Whether the program fits, or by how much it is over."""
     peak, needed, capacity = profile.peak_bytes, profile.needed_bytes, profile.capacity_bytes
+    figures = dict(profile.figures)
+    spell = printed_size if figures else size
     if peak is None or needed is None:
-        refused = "The program ran out of memory, and the" if profile.out_of_memory else "The"
+        over = f" by {spell(figures['over'])}" if "over" in figures else ""
+        refused = (
+            f"The program ran out of memory{over}, and the" if profile.out_of_memory else "The"
+        )
         return f"{refused} source does not give its peak."
     if not capacity or not profile.device:
         refused = "The program ran out of memory. " if profile.out_of_memory else ""
-        return f"{refused}The peak is {size(peak)}. The source does not give the device's capacity."
+        return (
+            f"{refused}The peak is {spell(peak)}. The source does not give the device's capacity."
+        )
     device = profile.device
     core = f"one core of a {device.name}" if device.generation and device.count else "one device"
-    if needed > capacity:
-        return (
-            f"The program does not fit: it needs {size(needed)}, which is "
-            f"{size(needed - capacity)} more than the {size(capacity)} on {core}."
-        )
+    if over_bytes := profile.over_bytes:
+        excess = f"it needs {spell(needed)}, which is {spell(over_bytes)} more than the"
+        if profile.origin == "compiler warning" and capacity == figures.get("limit"):
+            return f"XLA warns that the program may not fit: {excess} limit of {spell(capacity)}."
+        beside = " beside the memory already in use" if "allocated" in figures else ""
+        return f"The program does not fit{beside}: {excess} {spell(capacity)} on {core}."
     outcome = "ran out of memory, although" if profile.out_of_memory else "fits:"
-    return f"The program {outcome} its peak is {size(peak)} of the {size(capacity)} on {core}."
+    return f"The program {outcome} its peak is {spell(peak)} of the {spell(capacity)} on {core}."
 
 
 def _other_generation(profile: Profile) -> str | None:
@@ -140,6 +163,8 @@ def _findings(evidence: Evidence, parts: Composition) -> Iterator[str | None]:
     yield from _buffers(evidence)
     yield _next_peak(evidence)
     yield _composition_sentence(evidence, parts)
+    if evidence.coupling:
+        yield f"{evidence.coupling}, so unstacking the batch would change the results."
     yield _regions(evidence.regions)
     yield _traffic(evidence)
 
@@ -155,17 +180,19 @@ def _buffers(evidence: Evidence) -> Iterator[str | None]:
     buffer, what = top.buffer, "buffer" if top == evidence.at_peak[0] else "temporary"
     subject = f"The largest {what} {'at the peak' if has_curve else 'listed'}"
     subject = "The spike's main buffer" if evidence.spike else subject
-    line = f": {buffer.source.text}" if buffer.source and buffer.source.text else "."
+    place = evidence.place(top) if top.is_temporary else ""
+    text = buffer.source.text if buffer.source and where(buffer) else ""
     yield (
         f"{subject} is {buffer.label}, "
         f"{f'{spelled(buffer.shape)}, ' if buffer.shape else ''}{size(buffer.bytes)}"
-        f"{where(buffer, ', from ')}{line}"
+        f"{place and ', made'}{place}{f': {text}' if text else '.'}"
     )
+    yield _what_it_is(evidence, top)
     if collective := writer(buffer, evidence.collectives):
         yield f"It is the result of {_collective(collective)}."
     if has_curve:
         yield _why_alive(top)
-    others = [life for life in evidence.at_peak if life.chain is not top.chain]
+    others = [life for life in evidence.reasoned if life.chain is not top.chain]
     twins = sum(life.dims == top.dims and life.bytes == top.bytes for life in others)
     big = [life for life in others if life.bytes >= _BIG * evidence.total_bytes]
     if twins >= max(2, len(big)) and twins * top.bytes >= _BIG * evidence.total_bytes:
@@ -173,6 +200,41 @@ def _buffers(evidence: Evidence) -> Iterator[str | None]:
     elif big:
         beside = [f"{named(life.buffer)}, {size(life.bytes)}{_role(life)}" for life in big[:3]]
         yield f"Beside it {'stands' if len(big) == 1 else 'stand'} {'; '.join(beside)}."
+
+
+def _what_it_is(evidence: Evidence, life: Lifetime) -> str | None:
+    """Its role, or for an activation what its axes count. Says so where nothing tells."""
+    roles = evidence.roles
+    if original := roles.original(life):
+        return f"It is a copy of {named(original)}."
+    if not roles.is_activation(life):
+        role = roles.of(life)
+        return f"It counts under {role}." if role in _NAMED_ROLES else None
+    said = []
+    if life.stacked:
+        meaning = evidence.trips_meaning(life.loop) if life.loop else ""
+        said.append(f"the {life.dims[0]} counts a loop's trips{meaning}")
+    dims = slice_dims(life)
+    if roles.batch_input and roles.has_batch(life):
+        example = f"as in {named(roles.batch_input)}"
+        if roles.batch in dims:
+            said.append(f"{roles.batch} is the batch, {example}")
+        else:
+            said.append(f"{dims[0]} counts the tokens of the batch, {example}")
+    if roles.sequence in dims and roles.sequence != roles.batch:
+        said.append(f"{roles.sequence} is the length of the sequence")
+    if said:
+        return f"Of its axes, {'; '.join(said)}."
+    is_cause = evidence.profile.fits is False and not evidence.is_blameless
+    is_large = (
+        10 * life.bytes >= evidence.total_bytes and 2 * life.buffer.padding_bytes < life.bytes
+    )
+    if len(dims) < 2 or not is_cause or not is_large:
+        return None
+    return (
+        "Nothing in the source says what its axes count, so look at the code that makes it. If "
+        "one counts examples or positions, take fewer at a time; if it is a weight, shard it."
+    )
 
 
 def _role(lifetime: Lifetime) -> str:
@@ -248,7 +310,7 @@ def _next_peak(evidence: Evidence) -> str | None:
 
 
 def _composition_sentence(evidence: Evidence, parts: Composition) -> str | None:
-    if not evidence.at_peak:
+    if parts.unlisted == evidence.total_bytes:
         return None
     least = _MENTION * evidence.total_bytes
     said = [f"{size(n)} of {what}" for what, n in parts.parts.items() if n >= least]

@@ -78,6 +78,7 @@ def _passes(ops: tuple[Op, ...], loops: dict[str, Op]) -> Iterator[Region]:
     forward = backward = update = 0  # votes so far
     turn = lead = backward_at_turn = 0  # the first cut goes where forward leads backward the most
     best, cuts = None, (0, 0)
+    all_forward = 0  # how many are in their own pass if there is no backward pass
     for at, vote in enumerate(_votes(ops, loops), start=1):
         if vote == "forward":
             forward += 1
@@ -88,11 +89,13 @@ def _passes(ops: tuple[Op, ...], loops: dict[str, Op]) -> Iterator[Region]:
         if forward - backward >= lead:
             turn, lead, backward_at_turn = at, forward - backward, backward
         right = lead + backward - update  # ops in their own pass, less all that vote for update
+        all_forward = max(all_forward, forward - update)
         if backward > backward_at_turn and (best is None or right >= best):
             best, cuts = right, (turn, at)
-    if best is None:
+    if best is None or best < all_forward:
         return
-    edges = (0, *cuts, len(ops))
+    has_update = any(phase(op) == "update" for op in ops[cuts[1] :])
+    edges = (0, cuts[0], cuts[1] if has_update else len(ops), len(ops))
     for kind, start, stop in zip(_PHASES, edges, edges[1:], strict=False):
         if start < stop:
             yield Region(kind, start, stop - 1, name=kind)
@@ -175,10 +178,12 @@ class Lifetimes:
         dims = buffer.shape.dims if buffer.shape else ()
         filled = loop is not None and any(loop.name in part.op.inside for part in chain)
         stacked = loop is not None and filled and dims[:1] == (loop.trips,)
+        if not self._profile.has_program:
+            stacked = len(dims) > 2 and _is_made_like_a_stack(buffer.op)
         reason: Reason = "loop" if loop else "waiting"
         if buffer.kind != "temporary":
             reason = buffer.kind
-        elif self._is_saved(buffer, chain, user):
+        elif self._is_saved(buffer, chain, user) or (stacked and _is_for_backward(buffer.op, user)):
             reason = "saved"
         return Lifetime(buffer, chain, user, reason, loop, stacked)
 
@@ -197,6 +202,20 @@ class Lifetimes:
         # Copies have no scope, and a fusion has that of only one of its parts.
         crosses = self._turn is not None and chain[0].start < self._turn <= chain[-1].end
         return crosses and made in ("forward", None) and not (user and phase(user) == "forward")
+
+
+def _is_made_like_a_stack(op: Op) -> bool:
+    """A source without the program shows only that space was set aside, or filled in a loop."""
+    if re.search(r"/(while|scan)\b.*dynamic_update_(slice|index)", op.scope):
+        return True
+    is_blank = op.opcode == "custom-call" or "broadcast_dimensions=()" in op.scope
+    is_blank |= op.opcode == "broadcast" and "".join(op.operands).startswith("const")
+    return is_blank and "jvp(" in op.scope and bool(re.search(r"/(broadcast|empty)", op.scope))
+
+
+def _is_for_backward(filler: Op, user: Op | None) -> bool:
+    """Whether a stack is filled by a forward pass, which a checkpoint may be running again."""
+    return "rematted_computation" in filler.scope or (user is None and phase(filler) == "forward")
 
 
 def _chains(profile: Profile) -> list[tuple[Buffer, ...]]:

@@ -35,6 +35,7 @@ _XPLANE = re.compile(  # the first plane, with its id or its name
 )
 _MANGLED_XPLANE = re.compile(rb"(?s).{0,40}\x12.{1,2}/(?:host|device):")
 _HLO_PROTO = re.compile(rb"\n%b\n%b[ -~]+[\x12\x1a]" % (_LENGTH, _LENGTH))  # a module's name
+_PPROF = re.compile(rb"(?s)(?:\n\x04\x08.\x10.){2}")  # two kinds of sample, each with its unit
 _VIEWER_KEYS = re.compile(r'"(heap_?sizes|max_?heap|allocation_?timeline|buffer_?blocks)"', re.I)
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x1a]")
 
@@ -53,6 +54,15 @@ class FileKind(Enum):
         "give the XLA dump folder, with its *buffer-assignment.txt"
     )
     TIMELINE = "a timeline of events, which has no buffers; give the *.xplane.pb beside it"
+    MEMORY_PROFILE = (
+        "the JSON of XProf's Memory Profile tool, which has the allocator's totals and not a "
+        "program's buffers; give the *.xplane.pb that it was made from"
+    )
+    PPROF = (
+        "a pprof file, as jax.profiler.save_device_memory_profile writes. It has the arrays held "
+        "between programs, and not a program's buffers; open it with pprof, or give a trace from "
+        "jax.profiler.trace, or use tpumem.profile"
+    )
     TEXT = "text"
     ZIP = "a zip archive"
     GZIP = "a gzip file"
@@ -84,6 +94,8 @@ def _text_kind(text: str) -> FileKind:
         return FileKind.REPORT_JSON
     if text.startswith(("{", "[")) and '"traceEvents"' in text:
         return FileKind.TIMELINE
+    if text.startswith(("{", "[")) and re.search('"memory_?profile_?per_?allocator"', text, re.I):
+        return FileKind.MEMORY_PROFILE
     if text.startswith(("{", "[")) and _VIEWER_KEYS.search(text):
         return FileKind.VIEWER_JSON
     return FileKind.TEXT if text else FileKind.EMPTY
@@ -100,6 +112,8 @@ def sniff(head: bytes) -> FileKind:
         return FileKind.XPLANE
     if _HLO_PROTO.match(head):
         return FileKind.HLO_PROTO
+    if _PPROF.match(head):
+        return FileKind.PPROF
     text = decode(head).lstrip()
     start = text[:2000]
     if len(_CONTROL.findall(start)) > 1 + len(start) // 50:

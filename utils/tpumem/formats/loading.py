@@ -34,6 +34,7 @@ _PROFILES = (
     FileKind.VIEWER_JSON,
     FileKind.SAVED,
 )
+_NEAR_MISSES = (FileKind.MODULE, FileKind.TIMELINE, FileKind.MEMORY_PROFILE, FileKind.PPROF)
 _STAMP = re.compile(r"(\d{4})[-_](\d\d)[-_](\d\d)[-_ T](\d\d)[-_:](\d\d)[-_:](\d\d)")
 _NO_PROGRAM = (
     "the trace has no compiled program in it, so it says nothing about buffers. Capture one with "
@@ -220,7 +221,7 @@ class Catalog:
         for file in search.files:
             if file.kind is FileKind.TEXT and alone:
                 return FormatError(f"{file.name}: is text with no out-of-memory message in it")
-            if alone or file.kind in (FileKind.MODULE, FileKind.TIMELINE):
+            if alone or file.kind in _NEAR_MISSES:
                 return FormatError(f"{file.name}: is {file.kind.value}")
         count = counted(len(search.files), "file")
         return FormatError(
@@ -254,6 +255,8 @@ def _is_pasted(text: str) -> bool:
 def _locate(source: Loadable) -> File | Path:
     if isinstance(source, BaseException):
         return File.in_memory(f"the {type(source).__name__}", _messages(source))
+    if hasattr(source, "temp_size_in_bytes"):  # what `memory_analysis` returns
+        source = str(source)
     if isinstance(source, bytes | bytearray | memoryview):
         return File.in_memory("the input", bytes(source))
     if isinstance(source, str) and _is_pasted(source):
@@ -343,7 +346,7 @@ def _choose(search: Search, catalog: Catalog, name: str | None) -> tuple[Entry, 
 
 def describe(profile: Profile) -> Profile:
     """Say so where a program was not compiled for a TPU, or where its TPU is unknown."""
-    if profile.origin in ("compiled", "error message") or not profile.buffers:
+    if profile.origin in ("compiled", "error message") or profile.figures or not profile.buffers:
         return profile
     if devices.is_tiled(profile):
         note = (

@@ -1,55 +1,85 @@
-"""An out-of-memory message, in any of its forms, to a Profile with no curve.
+"""A message about memory, in any of its forms and whole or in part, to a Profile with no curve.
 
-There are three steps: undo what pasting did to the text, find where each report in it starts, and
-read that report's totals and the buffers that it lists.
+A text is cut into reports at each headline. Every report is searched for the same `_FIGURES`, and
+its headline says only what kind of failure it is.
 """
 
-import html
 import re
-import unicodedata
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import replace
-from itertools import pairwise
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
 
-from tpumem.formats import devices
+from tpumem.formats import devices, oom_notes
+from tpumem.formats.oom_entries import first_number, read_entries, read_op, read_rows, shape_in
+from tpumem.formats.oom_notes import Framework
+from tpumem.formats.pasted import SPACES, pattern, printed_bytes, unmangle
 from tpumem.formats.shapes import with_tiles
-from tpumem.hlo.program import collective_of
-from tpumem.hlo.replica_groups import read_groups, write_groups
-from tpumem.hlo.schema import HloProto
-from tpumem.hlo.text import SHAPE_START, operand_names, read_shape_at, split_call, write_metadata
-from tpumem.model import HBM, Buffer, BufferKind, FormatError, KiB, Op, Profile, Shape, Source, size
+from tpumem.model import HBM, Buffer, Device, KiB, Profile, printed_size
 
-_COLOURS = re.compile(r"(?:\x1b|\\x1b|\\u001b|\ufffd)?\[[0-9;]{1,20}m|\x1b\[[0-9;]*[A-Za-z]")
-_MARKUP = re.compile(r"`|\*\*|</?(?:pre|code|b|p|details|summary)>|[\ufeff\u200b\u00ad\x00]")
-_ESCAPED = re.compile(r"""\\{1,8}([-._*\[\]()<>#=%{}"'/])""")
-_QUOTES = str.maketrans("\u201c\u201d\u2018\u2019\ufffd", "\"\"'' ")
-_QUOTED_OR_BREAK = re.compile(r'(op_name="[^"\n]{0,2000}")|\\{1,8}[nrt]|<br ?/?>')
-_LOG_PREFIX = re.compile(
-    r"""^(?:[ \t]*(?:
-        >(?!=) | \#(?=\s) | \|
-        | \[?\d{4}-\d\d-\d\d[T\ ][\d:.,]+Z?\]?:?        # a time
-        | [IWEF]\d{4}\ [\d:.]+(?:\ +\d+)?\ \S+:\d+\]    # glog
-        | [IWEF](?:\ +\d+)?\ \S+:\d+\]                  # TensorFlow
-        | \([\w.]+\ pid=[^)\n]*\) | \[[A-Za-z][\w\ .:-]*\]:?(?=\s)  # a worker
-    ))+""",
-    re.X | re.M,
+# Each pattern's one group is the figure. The first pattern that is found gives it.
+_FIGURES = {
+    "used": (
+        r"Used (SIZE) of|\. Used (SIZE)",
+        r"(?:required[^()]{0,80}|temporaries )\((SIZE)\)|\((SIZE)\) exceeds available",
+        r"Requires (SIZE), has",
+        r"allocation with size (SIZE)",
+        r"Allocation \(size=(COUNT)\)",
+        r"total allocation: (SIZE)",
+        r"only reduced to SIZE \((COUNT) bytes|only reduced to (SIZE)",
+        r"input/output arguments \((COUNT)\)",
+        r"Total bytes(?: used)?: (COUNT) \(",
+    ),
+    "limit": (
+        r"of (SIZE) (?:SPACE)",
+        r"available HBM \((SIZE)|has (SIZE) available|available bytes: (SIZE)",
+        r"and limit (SIZE)",
+        r"exceed memory \(size=(COUNT)\)",
+        r"HBM capacity (SIZE):",
+        r"use below SIZE \((COUNT) bytes|use below (SIZE)",
+        r"base limit \((COUNT)\)",
+    ),
+    "over": (r"Exceeded (?:SPACE) capacity by (SIZE)|scoped (?:SPACE) limit by (SIZE)",),
+    "total": (r"Total hbm usage >= (SIZE)",),
+    "reserved": (r"reserved:? (SIZE)(?! reservable)",),
+    "allocated": (r"Currently allocated: (SIZE)",),
+    "program": (r"program (SIZE)|Program (?:hbm )?requirement:? (SIZE)",),
+    "arguments": (
+        r"arguments (SIZE)|parameter allocation: (SIZE)|argument_size_in_bytes=(COUNT)[,)]",
+    ),
+    "outputs": (
+        r"Output size (SIZE)|live_out allocation: (SIZE)|output_size_in_bytes=(COUNT)[,)]",
+    ),
+    "aliased": (r"shares (SIZE) with|alias_size_in_bytes=(COUNT)[,)]",),
+    "temporaries": (
+        r"HLO temp (SIZE)|temp allocation: (SIZE)|(?<!host_)temp_size_in_bytes=(COUNT)[,)]",
+    ),
+    "constants": (r"constant allocation: (SIZE)|global (SIZE)",),
+    "code": (r"generated_code_size_in_bytes=(COUNT)[,)]",),
+    "unpadded": (r"Unpadded \((SIZE)\)",),
+    "padded": (r"(?<!un)Padded \((SIZE)\)",),
+    "fragmentation": (r"fragmentation \((SIZE)\)|temp fragmentation: (SIZE)",),
+    "tensorcore": (r"(?:TensorCore|TC) Hbm usage:? (SIZE)",),
+    "sparsecore": (r"(?:SparseCore|SC) Hbm usage:? (SIZE)",),
+    "before": (r"down from SIZE \((COUNT) bytes",),
+    "wanted": (
+        r"(?:to allocate|allocating) (COUNT) bytes",
+        r"(?:to allocate|to reserve|allocating|request for) (SIZE)",
+    ),
+    "free": (r"There are (SIZE) free",),
+    "contiguous": (r"contiguous region of free memory is (SIZE)",),
+}
+_SPACE = pattern(
+    r"(?:memory space|space =|of SIZE|Exceeded|scoped|Total|Program|allocations in) (SPACE)"
 )
-# What starts a line of a report, so that whatever comes before it is a prefix.
-_LINE_START = re.compile(
-    r"^(.{0,200}?)[ \t]*(?:(?:\d+\\?\. )?Size:|Operator:|Shape:|Unpadded size:|XLA [Ll]abel:"
-    r"|Allocation type:|Buffer \d+:|Entry Parameter|Total hbm usage|={20})",
-    re.M,
+_MODULE = pattern(
+    r"HLO module: ([\w<>-]+)|while running replica.{0,80}?\b(jit_\w+)|program '([\w<>-]+)"
 )
-
-SPACES = {"hbm": HBM, "vmem": 1, "sflag": 2, "cmem": 3, "host": 5, "smem": 6}
-_SIZE = r"\d{1,20}(?:[.,]\d{1,3})? ?(?:[KMGTP](?:i?B)?|B)"
-
-_BLANK = Profile("unknown", out_of_memory=True, origin="error message")
-_NO_CURVE = (
-    "An error message has no curve and no lifetimes. For those, compile the same function with "
-    "tpumem.profile, which works on a program that does not fit and needs no TPU."
+_PHRASES = pattern(  # those that mark a piece of text as part of a message
+    r"(?:Total (?:SPACE) usage >=|Program (?:SPACE) requirement|(?:SPACE) (?:capacity|limit) by"
+    r"|available HBM \(|available bytes:|(?:parameter|temp|total) allocation:|possible. There are"
+    r"|HLO temporaries \(|Requires SIZE, has) SIZE|HLO temp SIZE \(|SIZE reservable"
 )
 _SIGNS = (
     "out of memory",
@@ -57,337 +87,236 @@ _SIGNS = (
     "would exceed memory",
     "scoped allocation",
     "that was not possible",
-    "failed to allocate request",
+    "failed to allocate",
+    "hbm usage",
+    "available hbm",
+    "hbm capacity",
+    "aborting compilation early",
+    "reduce memory use below",
+    "exceeds the base limit",
 )
+_WEAK_SIGNS = ("involuntary full remat", "temp_size_in_bytes", "total bytes")
 
-_Reader = Callable[[re.Match[str], str], Profile]
-
-
-def _without_own_prefix(text: str) -> str:
-    """Remove a prefix of an unknown form, which differs from line to line only in its numbers."""
-    forms = Counter(
-        r"\d+".join(
-            r"\s*".join(map(re.escape, re.split(r"\s+", p))) for p in re.split(r"\d+", lead)
-        )
-        for lead in _LINE_START.findall(text)
-    )
-    if not forms:
-        return text
-    form, count = forms.most_common(1)[0]
-    is_prefix = form and count > max(1, forms.total() // 2)
-    return re.sub(f"^{form}", "", text, flags=re.M) if is_prefix else text
+_ERROR = Profile("unknown", out_of_memory=True, origin="error message")
+_WARNING = Profile("unknown", origin="compiler warning")
 
 
-def unmangle(text: str) -> str:
-    """The message as one line, with nothing where its line breaks were.
+@dataclass(frozen=True)
+class _Report:
+    """`text` runs from a headline to the next, and `lead` is a little of what comes before."""
 
-    A break may have been put inside a word or in place of a space, and which is unknown.
-    So patterns for the result must take every space as optional.
-    """
-    text = html.unescape(_COLOURS.sub("", text))
-    text = _MARKUP.sub("", unicodedata.normalize("NFKC", text).translate(_QUOTES))
-    text = _ESCAPED.sub(r"\1", text)
-    if re.search(r"\\n(?:\\n| +(?:Shape|Unpadded|XLA|Allocation)|\\t)|<br", text):  # a repr or JSON
-        text = _QUOTED_OR_BREAK.sub(lambda found: found[1] or "\n", text)
-    text = _LOG_PREFIX.sub("", _without_own_prefix(text))
-    return "".join(" ".join(line.split()) for line in text.splitlines())
+    text: str
+    lead: str
+    framework: Framework
 
+    @cached_property
+    def figures(self) -> dict[str, int]:
+        found = {name: self._figure(forms) for name, forms in _FIGURES.items()}
+        figures = {name: n for name, n in found.items() if n is not None}
+        padded, unpadded = figures.pop("padded", 0), figures.pop("unpadded", 0)
+        if padded > unpadded > 0:
+            figures["padding"] = padded - unpadded
+        elif not padded and (share := self.says(r"HLO temp SIZE \((\d\d?\.\d)% utilization")):
+            held = figures["temporaries"] - figures.get("fragmentation", 0)
+            figures["padding"] = round(held * (1 - float(share[1]) / 100))
+        if "tensorcore" in figures and "sparsecore" in figures:
+            figures["used"] = figures["tensorcore"] + figures["sparsecore"]
+        return figures
 
-def _pattern(words: str) -> re.Pattern[str]:
-    """A pattern for unmangled text: spaces are optional, and SIZE stands for `11.60G`."""
-    words = words.replace(" ", r"\s?").replace("SIZE", _SIZE).replace("SPACE", "|".join(SPACES))
-    return re.compile(words, re.I)
-
-
-_KEYS = _pattern(
-    r"(Unpadded size|Extra memory due to padding|Size|Operator|Entry Parameter Subshape"
-    r"|Shape|XLA label|Allocation type):|(Largest program allocations in)|(={10,})"
-)
-
-
-def _printed_bytes(text: str) -> tuple[int, float] | None:
-    """The size that `text` starts with, and how far rounding may have moved it."""
-    found = re.match(r"\s?(\d{1,20})(?:[.,](\d{1,3}))? ?([BKMGTP])", text.upper())
-    if not found:
+    def _figure(self, forms: tuple[str, ...]) -> int | None:
+        for form in forms:
+            if found := pattern(form).search(self.text):
+                printed = found[found.lastindex or 0]
+                return (printed_bytes(printed + "B") or (0, 0))[0]
         return None
-    unit, decimals = 1024 ** "BKMGTP".index(found[3]), found[2] or ""
-    step = unit / 10 ** len(decimals)
-    return round(int(found[1] + decimals) * step), step * 0.51
+
+    def says(self, words: str) -> re.Match[str] | None:
+        return pattern(words).search(self.text)
+
+    def profile(self, blank: Profile, *notes: str, **fields: Any) -> Profile:
+        """`blank` with the report's figures, and `notes` before those that all reports get."""
+        figures, device = self.figures, fields.get("device")
+        can_compile = self.framework is oom_notes.JAX and not (device and "TPU" not in device.name)
+        known: dict[str, Any] = {
+            "figures": tuple(figures.items()),
+            "peak_bytes": figures.get("used", figures.get("total")),
+            "temp_bytes": figures.get("temporaries"),
+            "notes": (*notes, *oom_notes.totals(figures), oom_notes.no_curve(can_compile)),
+        }
+        return replace(blank, **(known | fields))
+
+    def device(self, otherwise: Device | None) -> Device | None:
+        limit = self.figures.get("limit")
+        return devices.tpu_with(limit) if limit else otherwise
 
 
-def _exact(printed: str, *candidates: int) -> int | None:
-    """Sizes are printed to three or four figures. Prefer an exact one that rounds to the same."""
-    rough = _printed_bytes(printed)
-    if rough is None:
-        return next(iter(candidates), None)
-    return next((n for n in candidates if abs(n - rough[0]) <= rough[1]), rough[0])
+_Reader = Callable[[_Report], Profile | None]
 
 
-def _shape_in(text: str) -> Shape | None:
-    """The shape that `text` starts with, unless it was cut off."""
-    with suppress(FormatError):
-        return read_shape_at(text.replace(" ", ""))[0]
-    return None
+def _on_chip(report: _Report, space: str, buffers: tuple[Buffer, ...]) -> Profile:
+    wanted, at = report.figures.get("used"), report.says("allocating on stack for")
+    if not buffers and wanted and at:
+        label = report.text[at.end() :]
+        op = read_op(label, "", shape_in(label.partition("=")[2]), "scoped allocation")
+        buffers = (Buffer(op.name, None, wanted, wanted, op, memory_space=SPACES[space]),)
+    notes = tuple(oom_notes.on_chip(space, report.figures, buffers, report.text))
+    return replace(_ERROR, buffers=buffers, device=devices.TPU, notes=notes)
 
 
-def _read_op(label: str, operator: str, shape: Shape | None, fallback: str) -> Op:
-    """From `name = shape opcode(operands), ...`, where a GPU prints only the opcode."""
-    instruction = HloProto().module.computations.add().instructions.add()
-    write_metadata(instruction.metadata, f"{operator} {label}")
-    name, opcode, inside, groups = fallback, "", "", None
-    if named := re.match(r"\s?%?([\w.-]+) ?= ?", label):
-        name, call = named[1], label[named.end() :]
-        with suppress(ValueError, LookupError, ZeroDivisionError):  # old labels are cut off
-            opcode, inside, attributes = split_call(
-                call[read_shape_at(call)[1] :] if SHAPE_START.match(call) else call
-            )
-            write_groups(instruction, attributes)
-            groups = read_groups(instruction)
-    elif re.fullmatch(r"[a-z][a-z-]*", label.strip()):
-        opcode = label.strip()
-    elif "constant" in label:
-        opcode = "constant"
-    at = instruction.metadata
-    return Op(
-        name,
-        opcode,
-        shape,
-        operands=tuple(operand_names(inside)),
-        scope=re.sub(r"\\+n\s*", " ", at.op_name),
-        stack=(Source(at.source_file, at.source_line),) if at.source_file else (),
-        collective=collective_of(opcode),
-        replica_groups=groups,
-    )
+def _space(report: _Report) -> str:
+    """The first memory that the report names. Without a name, a list of scoped entries is VMEM."""
+    if named := _SPACE.search(report.text):
+        return named[1].lower()
+    kinds = {kind.lower() for kind in pattern(r"Allocation type: (\w{3})").findall(report.text)}
+    return "vmem" if kinds == {"sco"} or report.says("Scoped allocation with") else "hbm"
 
 
-def _buffer(entry: dict[str, str], number: int, space: int, on_tpu: bool) -> Buffer | None:
-    shape = _shape_in(entry.get("shape") or entry.get("entryparametersubshape", ""))
-    if shape is None and not entry.keys() & {"xlalabel", "allocationtype", "operator"}:
-        return None
-    arrays = [] if shape is None or shape.dtype == "tuple" else [shape]
-    if arrays and (on_tpu or arrays[0].layout):
-        arrays.insert(0, with_tiles(arrays[0]))
-    n_bytes = _exact(entry.get("size", ""), *(array.bytes for array in arrays))
-    if n_bytes is None:
-        return None
-    shape = next((array for array in arrays if array.bytes == n_bytes), shape)
-    unpadded = _exact(entry.get("unpaddedsize", ""), *(array.unpadded_bytes for array in arrays))
-    op = _read_op(entry.get("xlalabel", ""), entry.get("operator", ""), shape, f"buffer {number}")
-    kind: BufferKind = "temporary"
-    if "entryparametersubshape" in entry or op.opcode == "parameter":
-        kind = "argument"
-    elif entry.get("allocationtype", "").strip().startswith("global"):
-        kind = "constant"
-    unpadded = min(n_bytes, unpadded or n_bytes)
-    return Buffer(op.name, shape, n_bytes, unpadded, op, 0, 0, kind, space, storage=number)
-
-
-def _entries(text: str, space: int) -> Iterator[tuple[dict[str, str], int]]:
-    _, *parts = _KEYS.split(text)
-    entry: dict[str, str] = {}
-    for name, heading, rule, value in zip(*(parts[i::4] for i in range(4)), strict=True):
-        key = (name or "").replace(" ", "").lower()
-        if heading or rule or key == "size" or key in entry:
-            yield entry, space
-            entry = {}
-        if heading:
-            space = SPACES.get(re.split(r"\W", value.strip().lower())[0], space)
-        elif key:
-            entry[key] = value
-    yield entry, space
-
-
-def _repeats(buffer: Buffer, first: Buffer) -> bool:
-    """A list runs from large to small, so meeting its first entry again starts a second copy."""
-    return (buffer.bytes, buffer.shape, buffer.scope) == (first.bytes, first.shape, first.scope)
-
-
-def _read_entries(text: str, space: int, on_tpu: bool) -> list[Buffer]:
-    """The entries in unmangled text. They are in `space` until a heading says otherwise."""
-    buffers: list[Buffer] = []
-    for entry, listed_in in _entries(text, space):
-        if buffer := _buffer(entry, len(buffers) + 1, listed_in, on_tpu):
-            if buffers and buffer.bytes > buffers[-1].bytes and _repeats(buffer, buffers[0]):
-                break
-            buffers.append(buffer)
-    return buffers
-
-
-_MODULE = _pattern(
-    r"HLO module: ([\w<>-]+)|while running replica.{0,80}?\b(jit_\w+)|program '(\w+)'"
-)
-
-
-def _size_after(words: str, text: str) -> int | None:
-    found = _pattern(f"{words} (SIZE)").search(text)
-    printed = _printed_bytes(found[1]) if found else None
-    return printed[0] if printed else None
-
-
-def _on_chip(space: str, wanted: int | None, limit: int | None) -> str:
-    figures = f": {size(wanted)} wanted, of {size(limit)}" if wanted and limit else ""
-    if space == "host":
-        return f"This is not an HBM problem. What ran out is the host's memory{figures}."
-    return (
-        f"This is not an HBM problem. What ran out is {space.upper()}, a small memory on the "
-        f"chip{figures}. Usually one kernel's blocks are too large: make them smaller. Freeing "
-        "HBM will not help."
-    )
-
-
-def _totals(text: str, used: int | None, limit: int | None) -> list[str]:
-    rows = {name: _size_after(name, text) for name in ("program", "arguments", "reserved")}
-    notes = []
-    if parts := ", ".join(f"{name} {size(n)}" for name, n in rows.items() if n is not None):
-        notes.append(f"The message's totals: {parts}.")
-    if rows["reserved"] and used and limit and used == _size_after("Total hbm usage >=", text):
-        notes.append("In this older form, the total and the limit both include reserved memory.")
-    if gaps := _size_after(r"fragmentation \(", text):
-        notes.append(f"The total includes {size(gaps)} of fragmentation.")
-    return notes
-
-
-def _listed(head: re.Match[str], text: str) -> Profile:
-    space = head["space"].lower()
-    used, limit = _size_after("Used", text[:400]), _size_after("Used SIZE of", text[:400])
-    buffers = [
-        b for b in _read_entries(text, SPACES[space], True) if b.memory_space == SPACES[space]
-    ]
+def _compile_time(report: _Report) -> Profile:
+    space, figures = _space(report), report.figures
+    listed = read_entries(report.text, SPACES[space], True)
+    buffers = tuple(buffer for buffer in listed if buffer.memory_space == SPACES[space])
     if space != "hbm":
-        used = used or _size_after("allocation with size", text)
-        limit = limit or _size_after("and limit", text)
-        if not buffers and used and (at := _pattern("allocating on stack for").search(text)):
-            label = text[at.end() :]
-            op = _read_op(label, "", _shape_in(label.partition("=")[2]), "scoped allocation")
-            buffers = [Buffer(op.name, None, used, used, op, memory_space=SPACES[space])]
-        notes = (_on_chip(space, used, limit),)
-        return replace(_BLANK, buffers=tuple(buffers), device=devices.TPU, notes=notes)
-    return replace(
-        _BLANK,
-        buffers=tuple(buffers),
-        peak_bytes=used,
-        temp_bytes=_size_after("HLO temp", text),
-        device=devices.tpu_with(limit) if limit else devices.TPU,
-        notes=(*_totals(text, used, limit), _NO_CURVE),
-    )
+        return _on_chip(report, space, buffers)
+    notes: tuple[str, ...] = ()
+    if report.says(r"temporaries \("):
+        notes += ('What this message calls "HLO temporaries" includes the arguments and outputs.',)
+    if report.says("Aborting compilation early|Requires SIZE, has"):
+        notes += (
+            "The compiler stopped early, so the figure is its estimate. One so far over the limit "
+            "often means that a large array is whole on every device: check the shardings.",
+        )
+    if "tensorcore" in figures and "sparsecore" in figures:
+        notes += (oom_notes.sparse_core(figures),)
+    profile = report.profile(_ERROR, *notes, buffers=buffers, device=report.device(devices.TPU))
+    if profile.peak_bytes is None and {"program", "arguments"} <= figures.keys():
+        return replace(profile, peak_bytes=figures["program"] + figures["arguments"])
+    return profile
 
 
-def _scoped(head: re.Match[str], text: str) -> Profile:
-    space = _pattern("exceeded scoped (SPACE)").search(text)
-    wanted, limit = _size_after("with size", text), _size_after("and limit", text)
-    name = space[1].lower() if space else "vmem"
-    buffers = tuple(_read_entries(text, SPACES[name], True))
-    notes = (_on_chip(name, wanted, limit),)
-    return replace(_BLANK, buffers=buffers, device=devices.TPU, notes=notes)
-
-
-def _one_buffer(head: re.Match[str], text: str) -> Profile:
-    wanted, limit = int(head["wanted"]), int(head["limit"])
-    found = _pattern("space = (SPACE)").search(text)
-    space = found[1].lower() if found else "hbm"
-    printed = _pattern("shape = '([^']*)'").search(text)
-    shape = _shape_in(printed[1]) if printed else None
+def _one_buffer(report: _Report) -> Profile:
+    wanted, limit, space = report.figures["used"], report.figures.get("limit"), _space(report)
+    printed = report.says("shape = '([^']*)'")
+    shape = shape_in(printed[1]) if printed else None
     shape = with_tiles(shape) if shape and with_tiles(shape).bytes == wanted else shape
-    named = _pattern(r"tag = 'output of ([\w.-]+)|\] :: %?([\w.-]*\d)").search(text)
-    op = _read_op("", "", shape, named[1] or named[2] if named else "allocation")
+    named = report.says(r"tag = 'output of ([\w.-]+)|\] :: %?([\w.-]*\d)")
+    op = read_op("", "", shape, named[1] or named[2] if named else "allocation")
     unpadded = min(shape.unpadded_bytes, wanted) if shape else wanted
     buffers = (Buffer(op.name, shape, wanted, unpadded, op, memory_space=SPACES[space]),)
     if space != "hbm":
-        notes = (_on_chip(space, wanted, limit),)
-        return replace(_BLANK, buffers=buffers, device=devices.TPU, notes=notes)
+        return _on_chip(report, space, buffers)
     note = (
-        f"One buffer of {size(wanted)} is larger than the whole memory of {size(limit)}. The "
-        "compiler stopped there, so the program's peak is unknown, and at least that."
+        f"One buffer of {printed_size(wanted)} is larger than the whole memory"
+        f"{f' of {printed_size(limit)}' if limit else ''}. The compiler stopped there, so the "
+        "program's peak is unknown, and at least that."
     )
     device = replace(devices.TPU, capacity_bytes=limit)
-    return replace(_BLANK, buffers=buffers, device=device, notes=(note, _NO_CURVE))
+    return report.profile(_ERROR, note, buffers=buffers, device=device, peak_bytes=None)
 
 
-def _totals_only(head: re.Match[str], text: str) -> Profile:
-    limit = _size_after(r"available HBM \(", text)
-    note = (
-        'This message gives totals only and lists no buffers. What it calls "HLO temporaries" '
-        "includes the arguments and outputs."
-    )
-    return replace(
-        _BLANK,
-        peak_bytes=_size_after(r"required[^()]{0,80}\(", text),
-        device=devices.tpu_with(limit) if limit else devices.TPU,
-        notes=(note, _NO_CURVE),
-    )
+def _run_time(report: _Report) -> Profile:
+    loading = "Error loading program|ProgramAllocationFailure|to reserve|reservable"
+    is_program = bool(pattern(loading).search(report.lead + report.text[:200]))
+    notes = oom_notes.run_time(report.figures, is_program, report.framework)
+    buffers = tuple(read_entries(report.text, HBM, True))
+    return report.profile(_ERROR, *notes, buffers=buffers, device=report.device(None))
 
 
-def _run_time(head: re.Match[str], text: str) -> Profile:
-    wanted, free = _size_after("", head[0]), _size_after("There are", text[:300])
-    what = "the program's temporaries" if "reserve" in head[0].lower() else "one array"
-    note = (
-        f"This is a run-time error: the program compiled, but {size(wanted or 0)} for {what} could "
-        f"not be had{'' if free is None else f' with {size(free)} free'}. Other arrays hold the "
-        "memory: list them with jax.live_arrays(), then delete or donate those no longer needed."
-    )
-    gaps = "More was free than was asked for, but not in one piece: the memory is fragmented."
-    fragmented = (gaps,) if wanted and free and free > wanted else ()
-    return replace(_BLANK, notes=(note, *fragmented, _NO_CURVE))
+def _not_tpu(report: _Report) -> Profile:
+    device = devices.CPU if report.says("^Out of memory allocating") else devices.GPU
+    notes = oom_notes.not_tpu(device.name, report.figures, report.framework)
+    buffers = tuple(read_entries(report.text, HBM, False))
+    return report.profile(_ERROR, *notes, buffers=buffers, device=device)
 
 
-def _not_tpu(head: re.Match[str], text: str) -> Profile:
-    exact = _pattern(r"(\d+) bytes").search(head[0])
-    wanted = int(exact[1]) if exact else _size_after("", head[0])
-    device = devices.CPU if "allocating" in head[0] else devices.GPU
-    asked = f" A request for {size(wanted)} failed at run time." if wanted else ""
-    note = f"This error is from a {device.name}, whose arrays have no tiles or padding.{asked}"
-    return replace(
-        _BLANK,
-        buffers=tuple(_read_entries(text, HBM, False)),
-        peak_bytes=_size_after("total allocation:", text),
-        temp_bytes=_size_after("preallocated temp allocation:", text),
-        device=device,
-        notes=(note, _NO_CURVE),
-    )
+def _limit_warning(report: _Report) -> Profile:
+    is_arguments = report.says("^(?:The byte size of )?input/output")
+    explain = oom_notes.input_output if is_arguments else oom_notes.rematerialization
+    device = Device("GPU" if is_arguments else "GPU or TPU", "", None, report.figures.get("limit"))
+    return report.profile(_WARNING, explain(report.figures), device=device)
 
 
-def _headless(text: str) -> Profile:
-    on_tpu = not _pattern(r"Buffer \d+: Size:|Size: [\d.]+[KMG]iB").search(text)
-    buffers = tuple(_read_entries(text, HBM, on_tpu))
-    note = "The start of the message is missing, so its total and its limit are unknown."
-    notes = [note, *_totals(text, None, None), _NO_CURVE]
-    if buffers and all(buffer.memory_space != HBM for buffer in buffers):
-        notes[1:] = [
-            _on_chip(next(k for k, v in SPACES.items() if v == buffers[0].memory_space), 0, 0)
-        ]
-    elif buffers:
-        buffers = tuple(buffer for buffer in buffers if buffer.memory_space == HBM)
-    device = devices.TPU if on_tpu else devices.GPU
-    return replace(_BLANK, buffers=buffers, device=device, notes=tuple(notes))
+def _resharding(report: _Report) -> Profile:
+    shardings = report.says(r"from sharding (\{.{1,200}?\}) to (\{.{1,200}?\}) (?:without|effic)")
+    found = report.says(r"HLO operation:? (%?[\w.-]+ = (.{0,2000}))")
+    shape = shape_in(found[2]) if found else None
+    op = read_op(found[1] if found else "", "", shape, "")
+    place = f", at {op.source.brief}," if op.source and not op.source.is_library else ""
+    note = oom_notes.resharding(op.name, shape, shardings.groups() if shardings else (), place)
+    return replace(_WARNING, notes=(note,))
 
 
-_FORMS: dict[str, _Reader] = {
-    "Ran out of memory in memory space (?P<space>SPACE)": _listed,
-    "Used SIZE of SIZE (?P<space>SPACE)": _listed,
-    "Scoped allocation with size": _scoped,
-    r"Allocation \(size=(?P<wanted>\d{1,20})\) would exceed memory \(size=(?P<limit>\d{1,20})\)": (
-        _one_buffer
-    ),
-    r"Ran out of memory on HBM(?=[^()]{0,100}\(SIZE)": _totals_only,
-    "Attempting to (?:allocate|reserve) SIZE|Failed to allocate request for SIZE": _run_time,
-    r"Out of memory (?:while trying to allocate|allocating) (?:\d{1,20} bytes|SIZE)": _not_tpu,
-    "ran out of memory trying to allocate SIZE|BufferAssignment OOM Debugging": _not_tpu,
-}
+def _memory_analysis(report: _Report) -> Profile:
+    figures, peak = report.figures, None
+    if {"arguments", "outputs", "temporaries"} <= figures.keys():
+        held = figures["arguments"] + figures["outputs"] - figures.get("aliased", 0)
+        peak = held + figures["temporaries"]
+    return report.profile(Profile("unknown", origin="memory analysis"), peak_bytes=peak)
 
 
-def _headlines(text: str) -> list[tuple[re.Match[str], _Reader]]:
-    """Where each report starts. Some forms also occur as the second sentence of another."""
-    found = [
-        (head, read) for form, read in _FORMS.items() for head in _pattern(form).finditer(text)
+def _usage_report(report: _Report) -> Profile | None:
+    if pattern(r"\(color=[1-9]\d?\) $").search(report.lead):
+        return None  # of another memory than the device's own
+    rows, total = list(read_rows(report.text)), report.figures["used"]
+    held = accumulate(row.bytes for row in rows)  # rows may overlap, and then pass the total
+    buffers = tuple(row for row, n in zip(rows, held, strict=True) if n <= 1.001 * total)
+    note = "Each buffer is a place in memory that arrays use in turn, shown by its largest shape."
+    return report.profile(Profile("unknown", origin="memory usage report"), note, buffers=buffers)
+
+
+def _fragment(report: _Report) -> Profile | None:
+    """Text with no headline, which counts if it has a list's entries or a phrase of a message."""
+    if report.says(r"Buffer \d+: Size:|Size: [\d.]+[KMG]iB|(?:parameter|temp|total) allocation:"):
+        profile = _not_tpu(report)
+    elif report.says("That was not possible. There are SIZE|SIZE reservable"):
+        profile = _run_time(report)
+    else:
+        profile = _compile_time(report)
+    if not profile.buffers and not _PHRASES.search(report.text):
+        return None
+    is_tail = profile.buffers and first_number(report.text) > 1
+    note = f"The start of the message is missing{', with its largest buffers' if is_tail else ''}."
+    return replace(profile, notes=(note, *profile.notes))
+
+
+@dataclass(frozen=True)
+class _Form:
+    """Within `follows` characters of a headline with the same reader, it continues that report."""
+
+    headline: str
+    read: _Reader
+    follows: int = 0
+
+
+_FORMS = (
+    _Form("Ran out of memory (?:in memory space (?:SPACE)|on HBM)", _compile_time),
+    _Form("Used SIZE of SIZE (?:SPACE)", _compile_time, follows=200),
+    _Form("Scoped allocation with size", _compile_time, follows=20_000),
+    _Form("Aborting compilation early|(?:TensorCore|TC) Hbm usage:? SIZE", _compile_time),
+    _Form(r"Allocation \(size=COUNT\) would exceed memory", _one_buffer),
+    _Form("Attempting to (?:allocate|reserve) SIZE|Failed to allocate request for SIZE", _run_time),
+    _Form("Out of memory (?:while trying to allocate|allocating) (?:COUNT bytes|SIZE)", _not_tpu),
+    _Form("ran out of memory trying to allocate SIZE", _not_tpu),
+    _Form(r"failed to allocate SIZE \(COUNT bytes\) from device", _not_tpu),
+    _Form("BufferAssignment OOM Debugging", _not_tpu, follows=200),
+    _Form(r"reduce memory use below -?SIZE|input/output arguments \(COUNT\)", _limit_warning),
+    _Form("Involuntary full rematerialization", _resharding),
+    _Form(r"CompiledMemoryStats\(", _memory_analysis),
+    _Form(r"Total bytes(?: used)?: COUNT \(SIZE\)", _usage_report),
+)
+_LEAD = 150  # characters
+
+
+def _reports(text: str, framework: Framework) -> list[tuple[_Reader, _Report]]:
+    found = [(head, form) for form in _FORMS for head in pattern(form.headline).finditer(text)]
+    starts: list[tuple[int, _Reader]] = [(0, _fragment)]
+    for head, form in sorted(found, key=lambda pair: pair[0].start()):
+        start, read = starts[-1]
+        if read is not form.read or head.start() - start >= form.follows:
+            starts.append((head.start(), form.read))
+    return [
+        (read, _Report(text[start:end], text[max(0, start - _LEAD) : start], framework))
+        for (start, read), (end, _) in pairwise([*starts, (len(text), _fragment)])
     ]
-    starts: list[tuple[re.Match[str], _Reader]] = []
-    for head, read in sorted(found, key=lambda pair: pair[0].start()):
-        gap = head.start() - starts[-1][0].end() if starts else len(text)
-        opening = head[0][:4].lower()
-        goes_on = gap < 200 if opening in ("used", "buff") else opening == "scop" and gap < 20_000
-        if not (goes_on and starts and starts[-1][1] in (_listed, _not_tpu)):
-            starts.append((head, read))
-    return starts
 
 
 def _module(text: str, profile: Profile) -> str:
@@ -402,27 +331,44 @@ def _excerpt(log: str) -> str:
     if len(log) < 16 * KiB:
         return log
     lowered = log.lower()
-    last = max(lowered.rfind(sign) for sign in _SIGNS)
-    return log[max(0, last - 256 * KiB) : last + 64 * KiB] if last >= 0 else ""
+    for signs in (_SIGNS, _WEAK_SIGNS):
+        if (last := max(map(lowered.rfind, signs))) >= 0:
+            return log[max(0, last - 256 * KiB) : last + 64 * KiB]
+    return ""
+
+
+def _fullness(profile: Profile) -> tuple[bool, int, bool, bool]:
+    return (
+        profile.out_of_memory,
+        len(profile.buffers),
+        bool(profile.peak_bytes),
+        bool(profile.figures),
+    )
 
 
 def read_message(pasted: str) -> Profile | None:
-    """The fullest report in `pasted`, the last of them if there is a tie; `None` if it has none."""
-    text = unmangle(_excerpt(pasted))
-    heads = _headlines(text)
-    cuts = [*(head.start() for head, _ in heads), len(text)]
-    reports = [
-        (read(head, text[start:end]), text[max(0, start - 100) : end])
-        for (head, read), (start, end) in zip(heads, pairwise(cuts), strict=True)
-    ]
-    if (before := _headless(text[: cuts[0]])).buffers:
-        reports.insert(0, (before, text[: cuts[0]]))
-    if not reports:
+    """The fullest report in `pasted`, the last of them if there is a tie; `None` if it has none.
+
+    An error counts before a warning. The last warning of each kind is kept as a note.
+    """
+    excerpt = _excerpt(pasted)
+    text, framework = unmangle(excerpt), oom_notes.framework_of(excerpt)
+    found = [(each, report) for read, report in _reports(text, framework) if (each := read(report))]
+    if not found:
         return None
-    profile, part = max(reversed(reports), key=lambda r: (len(r[0].buffers), bool(r[0].peak_bytes)))
-    notes = profile.notes
-    if any(other.peak_bytes not in (None, profile.peak_bytes) for other, _ in reports):
-        notes += ("The text holds different errors. This is the fullest, or else the last.",)
-    if any(b.shape and b.shape.tiles for b in profile.buffers) and not re.search(r":T\(", part):
-        notes += ("The message prints no tiles. Those shown are assumed, and give its sizes.",)
-    return replace(profile, module=_module(part, profile), notes=notes)
+    profile, report = max(reversed(found), key=lambda each: _fullness(each[0]))
+    warnings = {
+        r.text[:6].lower(): p for p, r in found if p.origin == _WARNING.origin
+    }  # by headline
+    notes = [*profile.notes, *(warning.notes[0] for warning in warnings.values())]
+    peaks = {other.peak_bytes for other, _ in found if other.origin == profile.origin}
+    if peaks - {None, profile.peak_bytes}:
+        notes.append("The text holds different errors. This is the fullest, or else the last.")
+    if any(b.shape and b.shape.tiles for b in profile.buffers) and not report.says(r":T\("):
+        notes.append("The message prints no tiles. Those shown are assumed, and give its sizes.")
+    return replace(
+        profile,
+        module=_module(report.lead + report.text, profile),
+        notes=tuple(dict.fromkeys(notes)),
+        framework=framework.name,
+    )

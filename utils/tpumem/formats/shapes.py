@@ -77,6 +77,8 @@ def _parse(text: str) -> Shape:
     found = SHAPE_START.search(bare)  # a whole line of HLO or of an error will do
     try:
         parsed, end = read_shape_at(bare, found.start() if found else 0)
+        if re.match(r"\s?:?[TES]\(", bare[end:]):
+            raise FormatError("a tile goes inside the layout's braces, as in {1,0:T(8,128)}")
         if re.match(r"\s?[\[\]{}]", bare[end:]):
             raise FormatError(f"cannot read the layout {bare[end:][:60]!r}")
     except FormatError as error:

@@ -35,7 +35,9 @@ def _timeline(view: dict[str, Any]) -> tuple[list[str], list[int], list[int]]:
     The viewer has a point for every allocation and release, so an op that works in place draws
     a dip that never happens. Only the points after an allocation are kept.
     """
-    sizes = [_bytes(mib) for mib in view["heapsizes"]]
+    sizes = [_bytes(mib) for mib in view.get("heapsizes", ())]
+    if not any(sizes):  # a program with no temporaries has no events
+        sizes = [_bytes(view["peakheapmib"])]
     labels = view.get("hloinstructionnames") or [""] * len(sizes)
     names: list[str] = []
     curve: list[int] = []
@@ -106,7 +108,7 @@ def read_viewer_json(text: str) -> Profile:
     try:
         view = json.loads(text, object_hook=_keys)
         view = view[0] if isinstance(view, list) else view
-        if any(view.get("heapsizes", ())):
+        if any(view.get("heapsizes", ())) or view.get("peakheapmib"):
             return _profile(view)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as e:
         raise FormatError("damaged or truncated memory viewer JSON") from e

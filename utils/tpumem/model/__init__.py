@@ -12,6 +12,7 @@ from tpumem.model.formatting import (
     duration,
     listing,
     printable,
+    printed_size,
     size,
 )
 from tpumem.model.profile import HBM, Buffer, BufferKind, Op, Profile, Source, require_profile
@@ -41,6 +42,7 @@ __all__ = [
     "find_device",
     "listing",
     "printable",
+    "printed_size",
     "require_profile",
     "size",
 ]

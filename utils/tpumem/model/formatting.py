@@ -20,6 +20,14 @@ def size(n_bytes: float) -> str:
     return f"{n_bytes:.0f} B"
 
 
+def printed_size(n_bytes: float) -> str:
+    """With the digits that XLA's messages print: `'37.55 MiB'`, `'3.84 TiB'`."""
+    for unit, name in ((1024 * GiB, "TiB"), (GiB, "GiB"), (MiB, "MiB")):
+        if abs(n_bytes) >= unit:
+            return f"{n_bytes / unit:.2f} {name}"
+    return size(n_bytes)
+
+
 def duration(seconds: float) -> str:
     """`duration(0.0766)` is `'76.6 ms'`."""
     if seconds >= 1:

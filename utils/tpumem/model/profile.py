@@ -17,6 +17,7 @@ _NOTEBOOK_CELL = re.compile(r"ipykernel_\d+|ipython-input|^<cell")
 # The course's models are installed too, but they are what a student is meant to read.
 _LIBRARY = re.compile(
     r"(site|dist)-packages/(?!tpucourse/|tpumem/teaching/)|tpumem/(fixes|compiler|search)/"
+    r"|lib/python[\d.]+/(?!(site|dist)-packages/)|jax/_src/"
 )
 
 HBM = 0  # the memory space that runs out; 1 is on chip and 5 is the host
@@ -152,6 +153,8 @@ class Profile(Displayable):
     notes: tuple[str, ...] = ()
     hlo_proto: bytes | None = None
     compiled_for: str = ""  # the generation, where `on` has put another in `device`
+    figures: tuple[tuple[str, int], ...] = ()  # the sizes that a message prints, by name
+    framework: str = ""  # what a message came from, if that is not JAX
 
     @property
     def capacity_bytes(self) -> int | None:
@@ -163,6 +166,16 @@ class Profile(Displayable):
         if self.peak_bytes is None:
             return None
         return self.peak_bytes + (self.fragmentation_bytes or 0)
+
+    @property
+    def over_bytes(self) -> int | None:
+        """How far over capacity it is. A message's own figure is finer than the difference."""
+        figures = dict(self.figures)
+        if "over" in figures and figures.get("limit") == self.capacity_bytes:
+            return figures["over"]
+        if self.needed_bytes is None or self.capacity_bytes is None:
+            return None
+        return max(0, self.needed_bytes - self.capacity_bytes)
 
     @property
     def fits(self) -> bool | None:

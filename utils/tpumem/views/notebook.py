@@ -71,7 +71,7 @@ def _profile_output(profile: Profile) -> Output:
         f"<p><b>{escape(heading(profile))}</b><br>{summary}</p>",
         f'<img src="data:image/png;base64,{picture}" width="730" style="max-width:100%" '
         'alt="Memory in use at each position in the program">',
-        buffer_table(profile, listed_lifetimes(profile, evidence.at_peak)[:_BUFFERS]).html(),
+        buffer_table(profile, listed_lifetimes(profile, evidence.reasoned)[:_BUFFERS]).html(),
         *(f"<p>{escape(printable(note))}</p>" for note in profile.notes),
     ]
     return Output(repr(profile), "".join(parts))

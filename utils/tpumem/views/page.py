@@ -9,16 +9,18 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from dataclasses import asdict
 from functools import cache
 from importlib.resources import files
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tpumem.diagnosis.comparison import compare
-from tpumem.diagnosis.lifetimes import Lifetimes, regions
-from tpumem.diagnosis.spike import find_spike, towers
+from tpumem.diagnosis.breakdown import UNPLACED, Breakdown, Module, break_down
+from tpumem.diagnosis.comparison import compare, missing_list
+from tpumem.diagnosis.evidence import Evidence
+from tpumem.diagnosis.findings import diagnosis_of
+from tpumem.diagnosis.module_paths import ModulePath
 from tpumem.model import HBM, Buffer, Op, Profile, listing, printable, require_profile, size
 
 # The files are ordinary ES modules. anywidget and a lone HTML file can each load only one, so
@@ -48,8 +50,9 @@ _PAGE = """<!doctype html>
 """  # noqa: E501
 
 T = TypeVar("T")
+Branch = tuple[Module, ...]  # a module, after those that it is in
 
-_MOST_CHANGES = 50  # rows of what went, and of what came
+_MOST_COLOURS = 7  # of modules
 _MOST_GROUPS = 16
 
 
@@ -99,8 +102,12 @@ def write_page(
 def pack(profiles: Sequence[Profile]) -> str:
     """JSON, deflated and in base64: it is small in a notebook, and inert inside HTML."""
     titles = ("Before", "After") if len(profiles) == 2 else ("",)
+    found = [Evidence.of(profile) for profile in profiles]
+    parts = [break_down(evidence) for evidence in found]
+    coloured = _coloured_modules(parts[0])
     data = {
-        "profiles": [_describe(p, title) for p, title in zip(profiles, titles, strict=True)],
+        "profiles": [_describe(*each, coloured) for each in zip(found, parts, titles, strict=True)],
+        "coloured": ["/".join(module.name for module in branch) for branch in coloured],
         "space": first_space(profiles),
         "changes": _changes(*profiles) if len(profiles) == 2 else None,
     }
@@ -116,8 +123,30 @@ def first_space(profiles: Sequence[Profile]) -> int:
     return first.peak_buffers[0].memory_space
 
 
-def _describe(profile: Profile, title: str) -> dict[str, Any]:
-    found = regions(profile)
+def _coloured_modules(parts: Breakdown) -> list[Branch]:
+    """The largest modules, each opened into its children while there are colours to spare."""
+    least = 0.02 * parts.bytes
+    branches: list[Branch] = [(m,) for m in parts.modules if m.bytes > least and m.name != UNPLACED]
+    while True:
+        branches.sort(key=lambda branch: -branch[-1].bytes)
+        for branch in branches:
+            inner = [(*branch, child) for child in branch[-1].children if child.bytes > least]
+            is_most = 2 * sum(each[-1].bytes for each in inner) > branch[-1].bytes
+            if is_most and len(branches) + len(inner) - 1 <= _MOST_COLOURS:
+                branches = [other for other in branches if other is not branch] + inner
+                break
+        else:
+            return branches[:_MOST_COLOURS]
+
+
+def _describe(
+    evidence: Evidence, parts: Breakdown, title: str, coloured: Sequence[Branch]
+) -> dict[str, Any]:
+    profile, found, diagnosis = evidence.profile, evidence.regions, diagnosis_of(evidence)
+    # The sentences from the first remedy on say what to do, and so do a message's notes.
+    advice = {printable(str(remedy)) for remedy in diagnosis.remedies}
+    advice |= set(map(printable, profile.notes if not profile.curve else ()))
+    turn = next((i for i, said in enumerate(diagnosis.sentences) if said in advice), None)
     has_passes = any(region.kind != "loop" for region in found)
     bands = [
         {"kind": r.kind, "start": r.start, "end": r.end, "text": r.label}
@@ -139,21 +168,37 @@ def _describe(profile: Profile, title: str) -> dict[str, Any]:
         "fits": profile.fits,
         "peak": peak,
         "capacity": capacity,
+        "findings": diagnosis.sentences[:turn],
+        "advice": diagnosis.sentences[turn:] if turn else (),
         "notes": profile.notes,
+        "breakdown": asdict(parts),
         "curve": profile.curve,
         "regions": bands,
         "lanes": len({band["lane"] for band in bands}),
-        **_columns(profile),
+        **_columns(evidence),
+        **_places(evidence, coloured),
     }
 
 
-def _spike(profile: Profile) -> Sequence[Buffer]:
-    """The spike's chain. Only the storages in use at the peak are looked at, which is quicker."""
-    storages = {buffer.storage for buffer in profile.peak_buffers}
-    near = replace(profile, buffers=tuple(b for b in profile.buffers if b.storage in storages))
-    tops = towers(near, Lifetimes(near))
-    spike = find_spike(near, tops[0]) if tops else None
-    return spike.lifetime.chain if spike else ()
+def _places(evidence: Evidence, coloured: Sequence[Branch]) -> dict[str, Any]:
+    """Each buffer's role and module, and which of the coloured modules that is in."""
+
+    def describe(place: tuple[str, ModulePath]) -> dict[str, Any]:
+        role, path = place
+        is_inside = (
+            len(branch) <= len(path)
+            and all(name in module.members for name, module in zip(path, branch, strict=False))
+            for branch in coloured
+        )
+        colour = next((number for number, found in enumerate(is_inside) if found), None)
+        return {"role": role, "module": "/".join(path), "colour": colour}
+
+    known: dict[int, tuple[str, ModulePath]] = {}
+    for life in evidence.lifetimes:
+        place = evidence.roles.of(life), evidence.module_paths.of(life)
+        known.update(dict.fromkeys(map(id, life.chain), place))
+    places = [known.get(id(buffer), ("", ())) for buffer in evidence.profile.buffers]
+    return {"places": _shared(places, places, describe)}
 
 
 def _verdict(profile: Profile) -> str:
@@ -163,8 +208,9 @@ def _verdict(profile: Profile) -> str:
     return {True: "fits", False: "does not fit", None: ""}[profile.fits]
 
 
-def _columns(profile: Profile) -> dict[str, Any]:
+def _columns(evidence: Evidence) -> dict[str, Any]:
     """A list for each field, not a record for each buffer. What many share is sent once."""
+    profile = evidence.profile
     buffers, has_curve = profile.buffers, bool(profile.curve)
     ops = [b.op for b in buffers]
     # Equal shapes and call stacks are nearly always one object, and hashing them is slow.
@@ -172,7 +218,7 @@ def _columns(profile: Profile) -> dict[str, Any]:
         (id(b.shape), b.bytes, b.unpadded_bytes, b.kind, b.memory_space, b.donated) for b in buffers
     ]
     site = [(id(op.stack), op.opcode, op.scope, op.collective, op.replica_groups) for op in ops]
-    in_spike = set(map(id, _spike(profile)))
+    in_spike = set(map(id, evidence.spike.lifetime.chain if evidence.spike else ()))
     return {
         "ops": [op.name for op in profile.ops] if has_curve else [],
         "arrays": _shared(buffers, array, _array),
@@ -230,16 +276,18 @@ def _cores(op: Op) -> str:
 
 def _changes(before: Profile, after: Profile) -> dict[str, Any]:
     found = compare(before, after)
-    return {"went": _grouped(found.went, before), "came": _grouped(found.came, after)}
+    went, came = _grouped(found.went, before), _grouped(found.came, after)
+    return {"went": went, "came": came, "unknown": missing_list(before, after)}
 
 
 def _grouped(buffers: Sequence[Buffer], profile: Profile) -> list[dict[str, int]]:
     index = {id(buffer): i for i, buffer in enumerate(profile.buffers)}
     alike = defaultdict(list)
     for buffer in buffers:
-        alike[buffer.shape and buffer.shape.brief, buffer.bytes].append(index[id(buffer)])
+        origin = buffer.source or buffer.label
+        alike[buffer.shape and buffer.shape.brief, buffer.bytes, origin].append(index[id(buffer)])
     rows = [
         {"index": copies[0], "copies": len(copies), "bytes": n_bytes * len(copies)}
-        for (_, n_bytes), copies in alike.items()
+        for (_, n_bytes, _), copies in alike.items()
     ]
-    return sorted(rows, key=lambda row: -row["bytes"])[:_MOST_CHANGES]
+    return sorted(rows, key=lambda row: -row["bytes"])

@@ -5,10 +5,12 @@ from dataclasses import asdict
 from typing import Any
 
 from tpumem.cost.collectives import Collective
-from tpumem.diagnosis.evidence import spelled, where
-from tpumem.diagnosis.findings import Diagnosis, diagnose
+from tpumem.diagnosis.breakdown import break_down
+from tpumem.diagnosis.evidence import Evidence, spelled, where
+from tpumem.diagnosis.findings import Diagnosis, diagnosis_of
 from tpumem.diagnosis.gate import Gate
 from tpumem.diagnosis.lifetimes import Lifetime
+from tpumem.diagnosis.module_paths import ModulePaths
 from tpumem.formats import report_json
 from tpumem.formats.loading import Module
 from tpumem.model import Buffer, Profile, printable, size
@@ -28,7 +30,9 @@ def listed_lifetimes(profile: Profile, at_peak: Sequence[Lifetime]) -> Sequence[
     return at_peak or [Lifetime(b, (b,), None, "waiting") for b in profile.peak_buffers]
 
 
-def buffer_table(profile: Profile, lifetimes: Sequence[Lifetime]) -> Table:
+def buffer_table(
+    profile: Profile, lifetimes: Sequence[Lifetime], modules: ModulePaths | None = None
+) -> Table:
     rows = [
         {
             "size": size(life.bytes),
@@ -37,6 +41,7 @@ def buffer_table(profile: Profile, lifetimes: Sequence[Lifetime]) -> Table:
             "shape": spelled(life.buffer.shape) if life.buffer.shape else "",
             "kind": "saved" if life.reason == "saved" else life.buffer.kind,
             "live": f"{life.start}-{life.end}" if profile.curve else "",
+            "module": "/".join(modules.of(life)) if modules and life.is_temporary else "",
             "source": where(life.buffer),
         }
         for life in lifetimes
@@ -64,14 +69,17 @@ def _collective_table(collectives: Sequence[Collective]) -> Table:
 
 
 def report(profile: Profile) -> str:
-    """The diagnosis, the largest buffers at the peak and the collectives that move the most."""
-    found = diagnose(profile)
+    """The diagnosis, the breakdown, the largest buffers and the collectives that move the most."""
+    evidence = Evidence.of(profile)
+    found, parts = diagnosis_of(evidence), break_down(evidence)
     lines = [heading(profile), "", *found.sentences]
+    if parts.roles.keys() - {"unplaced"}:
+        lines += ["", str(parts)]
     if buffers := listed_lifetimes(profile, found.lifetimes):
         shown = buffers[:_BUFFERS]
         place = "at the peak" if profile.curve else "listed"
         lines += ["", f"Largest buffers {place} ({len(shown)} of {len(buffers)}):"]
-        lines.append(buffer_table(profile, shown).text(indent="  "))
+        lines.append(buffer_table(profile, shown, evidence.module_paths).text(indent="  "))
     if found.collectives:
         most = sorted(found.collectives, key=lambda c: -c.total_bytes)[:_COLLECTIVES]
         lines += ["", f"Collectives that move the most ({len(most)} of {len(found.collectives)}):"]
@@ -99,16 +107,19 @@ def modules_data(modules: Sequence[Module]) -> dict[str, Any]:
 
 def report_data(profile: Profile, gate: Gate | None = None) -> dict[str, Any]:
     """What `tpumem report --json` prints."""
+    evidence = Evidence.of(profile)
     data: dict[str, Any] = {
         "module": profile.module,
         "peak_bytes": profile.peak_bytes,
         "capacity_bytes": profile.capacity_bytes,
         "fits": profile.fits,
         "buffers": [_buffer_data(buffer) for buffer in profile.peak_buffers],
-        "diagnosis": _diagnosis_data(diagnose(profile)),
+        "diagnosis": _diagnosis_data(diagnosis_of(evidence)),
         "device": profile.device and profile.device.name,
         "needed_bytes": profile.needed_bytes,
         "rematerialized_ops": len(profile.rematerialized),
+        "breakdown": asdict(break_down(evidence)),
+        "figures": dict(profile.figures),
         "version": report_json.VERSION,
     }
     if gate is not None:
@@ -139,7 +150,7 @@ def _diagnosis_data(found: Diagnosis) -> dict[str, Any]:
     spike = found.spike
     heights = "start end bytes typical_bytes next_peak_bytes next_peak_position"
     traffic = "kind old_name groups iota mesh_axes bytes executions"
-    advice = "kind advice estimated_peak_bytes estimated_saving_bytes"
+    advice = "kind advice estimated_peak_bytes estimated_saving_bytes caution"
     return {
         "sentences": found.sentences,
         "over_bytes": found.over_bytes,

@@ -14,6 +14,7 @@ from tpumem.model import Buffer, Profile, TpumemError, printable, require_profil
 from tpumem.views import page
 from tpumem.views.notebook import Output, output
 from tpumem.views.page import first_space, pack, write_page
+from tpumem.views.palette import DARK_GREY
 from tpumem.views.plots import plot
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
@@ -26,6 +27,7 @@ _STAND_IN = """<style>
 }}
 </style><span id="{mark}"></span>"""
 
+_STILL = "A still picture. Run the cell to use it."
 _MANY_OPS = 10_000  # past this, matplotlib takes long enough to keep the reader waiting
 
 
@@ -52,7 +54,9 @@ class WidgetFallback:
         return Output(repr(self), data={WIDGET_VIEW: view}, metadata=metadata)
 
     def _with_picture(self) -> Output:
-        widget, picture = self._without_picture(), output(self.figure())
+        figure = self.figure()
+        figure.text(0.995, 0.005, _STILL, ha="right", va="bottom", size=7.5, color=DARK_GREY)
+        widget, picture = self._without_picture(), output(figure)
         return Output(
             widget.text,
             data={**picture.data, **widget.data},

@@ -1,31 +1,23 @@
 // The stacked bands, written straight into pixels. No screen has room for 50,000 shapes, so each
 // column of pixels shows the fullest position that it covers, and a thin spike is never lost.
 
-// After Okabe and Ito. The middle tones read on light and on dark; neighbours take turns.
-export const ROLES = {
-  resident: { text: "arguments and outputs", shades: ["#8d97a5", "#a0a9b5"] },
-  temporary: { text: "temporaries", shades: ["#1480c0", "#3d9bd6", "#5cb4e8"] },
-  spike: { text: "the spike", shades: ["#e69f00"] },
-};
 const UNLISTED = pixel("#8d97a5", 70);
 const FADED = 50; // the alpha of a buffer that the search leaves out
-
-export function roleOf(buffer) {
-  if (buffer.spike) return "spike";
-  return buffer.kind === "temporary" ? "temporary" : "resident";
-}
 
 function pixel(hex, alpha) {
   const channels = [1, 3, 5].map((i) => parseInt(hex.slice(i, i + 2), 16));
   return new Uint32Array(new Uint8Array([...channels, alpha]).buffer)[0];
 }
 
-const PIXELS = Object.fromEntries(
-  Object.entries(ROLES).map(([role, { shades }]) => [
-    role,
-    [FADED, 255].map((alpha) => shades.map((shade) => pixel(shade, alpha))),
-  ]),
-);
+const PIXELS = new WeakMap();
+
+/** A legend entry's shades as pixels: faded, and then in full. */
+function pixelsOf(entry) {
+  if (!PIXELS.has(entry)) {
+    PIXELS.set(entry, [FADED, 255].map((alpha) => entry.shades.map((hex) => pixel(hex, alpha))));
+  }
+  return PIXELS.get(entry);
+}
 
 /** The position that each of `width` columns shows, when they span `from` up to `to`. */
 export function sample(stack, from, to, width) {
@@ -48,7 +40,7 @@ function columnOf(samples, position) {
   return low;
 }
 
-export function paint(canvas, stack, samples, pixelsPerByte, isShown) {
+export function paint(canvas, stack, samples, pixelsPerByte, state) {
   const { width, height } = canvas;
   const image = new ImageData(width, height);
   const pixels = new Uint32Array(image.data.buffer);
@@ -61,7 +53,7 @@ export function paint(canvas, stack, samples, pixelsPerByte, isShown) {
   let turn = 0;
   const turns = new Map();
   for (const buffer of stack.buffers) {
-    const shades = PIXELS[roleOf(buffer)][+isShown(buffer)];
+    const shades = pixelsOf(state.legendEntry(buffer))[+state.matches(buffer)];
     const isThick = buffer.bytes * pixelsPerByte >= 2; // thinner ones would only flicker
     if (isThick && !turns.has(buffer.rank)) turns.set(buffer.rank, turn++);
     const colour = shades[isThick ? turns.get(buffer.rank) % shades.length : 0];

@@ -1,16 +1,19 @@
 // The pinned buffer. It stays until another is pinned, wherever the mouse goes.
 
-import { roleOf } from "./bands.js";
+import { swatch } from "./colours.js";
 import { HBM, spaceName } from "./data.js";
 import { button, html } from "./dom.js";
 import { HELP } from "./gestures.js";
-import { swatch } from "./table.js";
 import { count, size } from "./units.js";
 
-export function card(state) {
+/** `refocus` moves the focus elsewhere, before the button that has it goes. */
+export function card(state, refocus) {
   const node = html("section", { class: "tm-card", "aria-label": "Pinned buffer" });
-  const draw = () => node.replaceChildren(...(state.pinned ? details(state) : hints()));
-  state.watch(["pinned"], draw);
+  const draw = () => {
+    if (node.contains(document.activeElement)) refocus();
+    node.replaceChildren(...(state.pinned ? details(state) : hints()));
+  };
+  state.watch(["pinned", "scheme"], draw);
   draw();
   return node;
 }
@@ -35,12 +38,16 @@ function details(state) {
   const close = button("×", "Unpin", () => state.set({ pinned: null }));
   const life = `${start} to ${end}, ${count(end - start + 1, "position")}`;
   const code = buffer.code && html("code", {}, buffer.code);
+  const title = html("b", {}, swatch(state.legendEntry(buffer).shades[0]), name);
   return [
-    html("div", { class: "tm-bar" }, html("b", {}, swatch(roleOf(buffer)), name), close),
+    html("div", { class: "tm-bar" }, title, close),
     buffer.shape && html("div", { class: "tm-bar tm-shape-row" }, shape, copy),
     facts([
+      ["Profile", profile.title],
       ["Size", `${size(bytes)} (${count(bytes, "byte")})`],
       ["Padding", padding ? `${size(padding)}, ${Math.round((100 * padding) / bytes)}%` : "none"],
+      ["Role", buffer.role],
+      ["Module", buffer.module],
       ["Memory", space !== HBM && spaceName(space)],
       ["Live", profile.hasCurve && (kind === "temporary" ? life : `throughout: ${kind}`)],
       ["Donated", buffer.donated && "an output takes over its bytes"],

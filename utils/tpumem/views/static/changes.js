@@ -2,7 +2,7 @@
 
 import { html } from "./dom.js";
 import { briefShape } from "./marks.js";
-import { size } from "./units.js";
+import { count, size } from "./units.js";
 
 export function changeLists(state, changes) {
   const list = (title, side, sign, entries) => {
@@ -17,9 +17,12 @@ export function changeLists(state, changes) {
         html("span", { class: "tm-quiet" }, buffer.source || buffer.name),
       );
     });
+    const total = size(entries.reduce((sum, { bytes }) => sum + bytes, 0));
+    const summary = html("span", { class: "tm-quiet" }, ` ${total} in ${count(rows.length, "row")}`);
     const body = html("div", {}, rows.length ? rows : "nothing");
-    return html("section", { "aria-label": title }, html("b", {}, title), body);
+    return html("section", { "aria-label": title }, html("b", {}, title), summary, body);
   };
+  if (changes.unknown) return html("div", { class: "tm-quiet" }, changes.unknown);
   return html(
     "div",
     { class: "tm-changes" },

@@ -28,7 +28,7 @@ export class Chart {
     this.node.setAttribute("aria-valuemax", profile.length - 1);
     this.node.setAttribute("aria-label", `Position in ${profile.module}`);
     listen(this);
-    state.watch(["space", "search", "toScale"], () => this.draw());
+    state.watch(["space", "search", "toScale", "scheme"], () => this.draw());
     state.watch(["side", "position", "pinned"], () => this.#follow());
     this.resizes = new ResizeObserver(() => {
       if (this.node.clientWidth !== this.frame?.width) this.#drawSoon();
@@ -62,6 +62,11 @@ export class Chart {
     this.show(this.from + positions, this.to + positions);
   }
 
+  goToPeak() {
+    this.state.set({ position: this.stack.peakPosition });
+    this.#follow(); // the cursor may be there already, and out of view
+  }
+
   /** The position and the buffer under a point, or under the nearest column that reaches it. */
   at(x, y) {
     const { frame, samples, stack } = this;
@@ -91,7 +96,7 @@ export class Chart {
     canvas.height = Math.round(height * devicePixelRatio);
     this.samples = sample(stack, this.from, this.to, canvas.width);
     const pixelsPerByte = (frame.pixelsPerByte * canvas.height) / height;
-    paint(canvas, stack, this.samples, pixelsPerByte, (buffer) => state.matches(buffer));
+    paint(canvas, stack, this.samples, pixelsPerByte, state);
     this.under.replaceChildren(...axisMarks(frame, profile));
     this.fixed.replaceChildren(
       ...regionMarks(frame, profile, (from, to) => this.show(from, to)),

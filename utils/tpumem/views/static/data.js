@@ -2,8 +2,17 @@
 
 export const HBM = 0;
 
+const SPACE_NAMES = {
+  0: "HBM",
+  1: "On chip (VMEM)",
+  2: "On chip (SFLAG)",
+  3: "On chip (CMEM)",
+  5: "Host",
+  6: "On chip (SMEM)",
+};
+
 export function spaceName(space) {
-  return { 0: "HBM", 1: "On chip", 5: "Host" }[space] ?? `Memory space ${space}`;
+  return SPACE_NAMES[space] ?? `Memory space ${space}`;
 }
 
 export async function unpack(packed) {
@@ -34,11 +43,12 @@ class Profile {
 }
 
 // One literal makes every buffer, which keeps a pass over 50,000 of them quick.
-function readBuffers({ columns, arrays, sites, spike }, side) {
+function readBuffers({ columns, arrays, sites, places, spike }, side) {
   const inSpike = new Set(spike);
   return columns.producer.map((producer, index) => {
     const { shape, bytes, padding, kind, space, donated } = arrays.rows[arrays.row[index]];
     const { opcode, scope, cores, source, code } = sites.rows[sites.row[index]];
+    const { role, module, colour } = places.rows[places.row[index]];
     return {
       side,
       index,
@@ -60,6 +70,9 @@ function readBuffers({ columns, arrays, sites, spike }, side) {
       cores,
       source,
       code,
+      role,
+      module,
+      colour, // which of the coloured modules it is in
       rank: 0, // the place of its in-place chain in the stack
       haystack: null, // what a search looks through, made on first use
     };

@@ -12,7 +12,7 @@ export const HELP = [
   ["↑ ↓", "pin the next buffer up or down the stack"],
   ["+ − 0", "zoom; also Ctrl and the wheel. Drag to pan"],
   ["P", "go to the peak"],
-  ["Esc", "unpin"],
+  ["Esc", "unpin; again, leave the viewer"],
 ];
 
 export function listen(chart) {
@@ -89,12 +89,11 @@ function keyActions(chart, isLeap) {
     arrowdown: () => climb(-1),
     home: () => go(0),
     end: () => go(profile.length - 1),
-    p: () => go(stack.peakPosition),
+    p: () => chart.goToPeak(),
     "+": () => chart.zoom(2),
     "=": () => chart.zoom(2),
     "-": () => chart.zoom(0.5),
     0: () => chart.show(0, profile.length),
-    escape: () => state.set({ pinned: null }),
   };
 }
 

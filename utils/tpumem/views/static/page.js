@@ -2,4 +2,5 @@
 
 import { mount } from "./viewer.js";
 
-await mount(document.querySelector("main"), document.getElementById("profile").textContent);
+const packed = document.getElementById("profile").textContent;
+await mount(document.querySelector("main"), packed, true);

@@ -2,11 +2,15 @@
 
 import { clamp } from "./dom.js";
 
+const SEARCHED = ["name", "shape", "opcode", "kind", "role", "module", "scope", "source", "code"];
+
 export class State {
   #listeners = [];
 
-  constructor(profiles, space) {
+  constructor(profiles, space, schemes) {
     this.profiles = profiles;
+    this.schemes = schemes;
+    this.scheme = "kind"; // how the buffers are coloured
     this.side = 0; // the profile that the table lists
     this.position = profiles[0].stack(space).peakPosition;
     this.pinned = null;
@@ -45,10 +49,13 @@ export class State {
     this.set({ side, space, position, pinned: buffer });
   }
 
+  legendEntry(buffer) {
+    return this.schemes[this.scheme].of(buffer);
+  }
+
   matches(buffer) {
     if (!this.search) return true;
-    const { name, shape, opcode, kind, scope, source } = buffer;
-    buffer.haystack ??= [name, shape, opcode, kind, scope, source].join(" ").toLowerCase();
+    buffer.haystack ??= SEARCHED.map((field) => buffer[field]).join(" ").toLowerCase();
     return this.search.split(" ").every((word) => buffer.haystack.includes(word));
   }
 }

@@ -1,28 +1,17 @@
 // The buffers that are live at the chosen position.
 
-import { roleOf } from "./bands.js";
+import { swatch } from "./colours.js";
 import { button, html } from "./dom.js";
 import { briefShape } from "./marks.js";
 import { count, size } from "./units.js";
 
 const PAGE = 25; // rows built at a time, however many buffers are live
-const NAME_END = 18; // letters
+const MOST_FOLLOWED = 1000; // rows built to reach a pinned buffer
 const ORDERS = {
   Size: (buffer) => buffer.bytes,
   Padding: (buffer) => buffer.padding,
   Age: (buffer) => -buffer.start,
 };
-
-export function swatch(role) {
-  return html("span", { class: `tm-swatch tm-${role}` });
-}
-
-/** A name that loses its middle where it does not fit: paths in a model differ at both ends. */
-function shortening(name) {
-  if (name.length <= 1.5 * NAME_END) return name;
-  const start = html("span", { class: "tm-name-start" }, name.slice(0, -NAME_END));
-  return [start, name.slice(-NAME_END)];
-}
 
 export class Table {
   order = "Size";
@@ -44,14 +33,14 @@ export class Table {
     const search = html("input", {
       type: "search",
       placeholder: "Search",
-      title: "Search names, shapes, ops, scopes and source lines",
+      title: "Search names, shapes, ops, roles, modules, scopes and source lines",
       "aria-label": "Search the buffers",
       input: () => state.set({ search: search.value.trim().toLowerCase() }),
     });
     const bar = html("div", { class: "tm-bar" }, this.title, search);
     this.node = html("section", { class: "tm-table" }, bar, this.scroller);
-    state.watch(["side", "position", "space", "search"], () => this.#list());
-    state.watch(["pinned"], () => this.#markPinned());
+    state.watch(["side", "position", "space", "search", "scheme"], () => this.#list());
+    state.watch(["pinned"], () => this.#showPinned());
     this.#list();
   }
 
@@ -79,13 +68,16 @@ export class Table {
   }
 
   #describe(live) {
-    const { profile, position, search } = this.state;
-    const total = size(this.listed.reduce((sum, buffer) => sum + buffer.bytes, 0));
+    const { profile, position, search, stack } = this.state;
+    const listed = this.listed.reduce((sum, buffer) => sum + buffer.bytes, 0);
+    // A source may count more than it lists. The total is then the chart's.
+    const total = profile.hasCurve && !search ? stack.curve[position] : listed;
+    const part = total > listed ? `, of which ${size(listed)} listed` : "";
     const some = search ? `${count(this.listed.length)} of ` : "";
     const place = profile.hasCurve ? `at position ${position}` : "listed";
     this.title.replaceChildren(
-      html("b", {}, `${profile.title ? `${profile.title}: ` : ""}${total} ${place}`),
-      html("span", {}, ` in ${some}${count(live.length, "buffer")}`),
+      html("b", {}, `${profile.title ? `${profile.title}: ` : ""}${size(total)} ${place}`),
+      html("span", {}, `${part} in ${some}${count(live.length, "buffer")}`),
       html("span", { class: "tm-mono" }, profile.ops[position] && ` · ${profile.ops[position]}`),
     );
   }
@@ -95,8 +87,8 @@ export class Table {
     return scrollTop + 2 * clientHeight > scrollHeight;
   }
 
-  #extend() {
-    for (const buffer of this.listed.slice(this.rows.size, this.rows.size + PAGE)) {
+  #extend(upTo = this.rows.size + PAGE) {
+    for (const buffer of this.listed.slice(this.rows.size, upTo)) {
       this.rows.set(buffer, this.body.appendChild(this.#row(buffer)));
     }
     this.more.hidden = this.rows.size === this.listed.length;
@@ -110,7 +102,7 @@ export class Table {
     return html(
       "tr",
       { click: () => state.set({ pinned: buffer }) },
-      html("td", { title: buffer.name }, swatch(roleOf(buffer)), shortening(buffer.name)),
+      html("td", {}, swatch(state.legendEntry(buffer).shades[0]), buffer.name),
       cell(briefShape(buffer), "tm-mono", buffer.shape),
       cell(size(buffer.bytes)),
       cell(buffer.padding ? size(buffer.padding) : "–"),
@@ -118,11 +110,24 @@ export class Table {
     );
   }
 
+  /** Scrolls the table alone: `scrollIntoView` would move the notebook too. */
+  #showPinned() {
+    const place = this.listed.indexOf(this.state.pinned);
+    this.#extend(Math.min(place + 1, MOST_FOLLOWED));
+    const row = this.rows.get(this.state.pinned);
+    if (!row) return;
+    const [view, box] = [this.scroller, row].map((node) => node.getBoundingClientRect());
+    const top = view.top + this.heads[0].offsetHeight;
+    this.scroller.scrollTop += Math.min(0, box.top - top) + Math.max(0, box.bottom - view.bottom);
+  }
+
   #markPinned() {
-    const stop = this.rows.get(this.state.pinned) ?? this.body.firstChild; // one stop for Tab
+    const { pinned } = this.state;
+    const kept = this.tabStop?.isConnected ? this.tabStop : this.body.firstChild;
+    this.tabStop = this.rows.get(pinned) ?? kept; // the one row that Tab stops at
     for (const [buffer, row] of this.rows) {
-      row.setAttribute("aria-current", buffer === this.state.pinned);
-      row.tabIndex = row === stop ? 0 : -1;
+      row.setAttribute("aria-current", buffer === pinned);
+      row.tabIndex = row === this.tabStop ? 0 : -1;
     }
   }
 
@@ -130,7 +135,7 @@ export class Table {
     const { previousSibling, nextSibling } = event.target;
     const rows = { ArrowUp: previousSibling, ArrowDown: nextSibling };
     const row = { ...rows, Enter: event.target, " ": event.target }[event.key];
-    if (row === undefined) return;
+    if (row === undefined || event.shiftKey || event.ctrlKey || event.metaKey || event.altKey) return;
     event.preventDefault();
     event.stopPropagation();
     row?.focus();

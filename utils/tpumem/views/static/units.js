@@ -1,10 +1,16 @@
 // Sizes in powers of 1024, spelled as `tpumem.size` spells them.
 
+/** Python rounds an exact half to the even digit, and `toFixed` would round it up. */
+function decimals(digits) {
+  const places = { minimumFractionDigits: digits, maximumFractionDigits: digits };
+  return new Intl.NumberFormat("en-US", { ...places, roundingMode: "halfEven", useGrouping: false });
+}
+
 const UNITS = [
-  { name: "GiB", bytes: 2 ** 30, digits: 2 },
-  { name: "MiB", bytes: 2 ** 20, digits: 1 },
-  { name: "KiB", bytes: 2 ** 10, digits: 1 },
-  { name: "B", bytes: 1, digits: 0 },
+  { name: "GiB", bytes: 2 ** 30, format: decimals(2) },
+  { name: "MiB", bytes: 2 ** 20, format: decimals(1) },
+  { name: "KiB", bytes: 2 ** 10, format: decimals(1) },
+  { name: "B", bytes: 1, format: decimals(0) },
 ];
 
 function unitOf(bytes) {
@@ -13,7 +19,7 @@ function unitOf(bytes) {
 
 export function size(bytes) {
   const unit = unitOf(bytes);
-  return `${(bytes / unit.bytes).toFixed(unit.digits)} ${unit.name}`;
+  return `${unit.format.format(bytes / unit.bytes)} ${unit.name}`;
 }
 
 const thousands = new Intl.NumberFormat("en-US");

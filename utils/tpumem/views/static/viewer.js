@@ -1,81 +1,81 @@
 // Puts the parts together. The notebook widget and the HTML file both call `mount`.
 
-import { ROLES, roleOf } from "./bands.js";
 import { card } from "./card.js";
 import { changeLists } from "./changes.js";
 import { Chart } from "./chart.js";
+import { colourSchemes } from "./colours.js";
 import { HBM, spaceName, unpack } from "./data.js";
-import { button, html } from "./dom.js";
-import { isFar } from "./frame.js";
+import { html } from "./dom.js";
+import { breakdown, diagnosis } from "./explanation.js";
+import { shareKeys } from "./keys.js";
 import { State } from "./state.js";
-import { Table, swatch } from "./table.js";
+import { Table } from "./table.js";
+import { toolbar } from "./toolbar.js";
+import { size } from "./units.js";
 
-export async function mount(parent, packed) {
-  const { profiles, space, changes } = await unpack(packed);
-  const state = new State(profiles, space);
-  const charts = profiles.map((profile) => new Chart(state, profile));
-  const notes = new Set(profiles.flatMap((profile) => profile.notes));
-  parent.append(
+/** Unless `isExplained`, the explanations start folded, so that a lesson can ask its question. */
+export async function mount(parent, packed, isExplained = false) {
+  const { profiles, space, changes, coloured } = await unpack(packed);
+  const state = new State(profiles, space, colourSchemes(coloured));
+  const canDraw = profiles.some((profile) => profile.hasCurve || profile.buffers.length);
+  const charts = canDraw ? profiles.map((profile) => new Chart(state, profile)) : [];
+  const isOpen = (profile) => isExplained || !profile.hasCurve;
+  const panels = profiles.map((profile) =>
     html(
-      "div",
-      // JupyterLab would take the arrow keys for itself.
-      { class: "tm-viewer", "data-lm-suppress-shortcuts": "true" },
-      html("div", { class: "tm-charts" }, charts.map(panel)),
-      toolbar(state, charts),
-      changes && changeLists(state, changes),
-      html("div", { class: "tm-details" }, new Table(state).node, card(state)),
-      [...notes].map((note) => html("div", { class: "tm-quiet" }, note)),
+      "section",
+      {},
+      html(
+        "div",
+        {},
+        heading(state, profile),
+        html("div", { class: "tm-quiet" }, profile.provenance),
+        diagnosis(profile, isOpen(profile)),
+      ),
+      charts[profile.side]?.node,
     ),
   );
+  const folded = profiles.filter((profile) => !isOpen(profile));
+  const notes = new Set(folded.flatMap((profile) => profile.notes));
+  const root = html(
+    "div",
+    { class: "tm-viewer" },
+    html("div", { class: "tm-charts" }, panels),
+    canDraw && toolbar(state, charts),
+    canDraw && changes && changeLists(state, changes),
+    canDraw && bufferDetails(state, charts),
+    profiles.map((profile) => breakdown(profile, isExplained)),
+    [...notes].map((note) => html("div", { class: "tm-quiet" }, note)),
+  );
+  parent.append(root);
   for (const chart of charts) chart.draw();
-  return { state, dispose: () => charts.forEach((chart) => chart.resizes.disconnect()) };
+  const stopKeys = shareKeys(root, state);
+  const dispose = () => {
+    stopKeys();
+    for (const chart of charts) chart.resizes.disconnect();
+  };
+  return { state, dispose };
 }
 
-function panel({ profile, node }) {
-  const { headline, verdict, provenance, fits } = profile;
-  const heading = html(
-    "div",
-    { class: "tm-heading" },
-    html("b", {}, headline),
-    verdict && html("span", { class: `tm-verdict ${fits ? "tm-fits" : "tm-over"}` }, verdict),
-  );
-  return html("section", {}, heading, html("div", { class: "tm-quiet" }, provenance), node);
+/** The peak and the verdict are about HBM, so another memory space gets its own headline. */
+function heading(state, profile) {
+  const node = html("div", { class: "tm-heading" });
+  const verdictSpace = state.space;
+  const draw = () => {
+    const { headline, verdict, fits, title, hasCurve } = profile;
+    const held = `${size(profile.stack(state.space).peak)} ${hasCurve ? "at most" : "listed"}`;
+    const other = `${title && `${title}: `}${spaceName(state.space)}, ${held}`;
+    node.replaceChildren(html("b", {}, state.space === HBM ? headline : other));
+    if (verdict && state.space === verdictSpace) {
+      node.append(html("span", { class: `tm-verdict ${fits ? "tm-fits" : "tm-over"}` }, verdict));
+    }
+  };
+  state.watch(["space"], draw);
+  draw();
+  return node;
 }
 
-function toolbar(state, charts) {
-  const active = () => charts[state.side];
-  const roles = new Set(state.profiles.flatMap((profile) => profile.buffers.map(roleOf)));
-  const legend = Object.entries(ROLES)
-    .filter(([role]) => roles.has(role))
-    .map(([role, { text }]) => html("span", {}, swatch(role), text));
-  if (state.profiles.some((profile) => profile.stack(HBM).hasUnlisted)) {
-    legend.push(html("span", {}, swatch("unlisted"), "not listed in the source"));
-  }
-  const change = ({ target }) => state.set({ toScale: target.checked });
-  const scale = html("label", {}, html("input", { type: "checkbox", change }), "Capacity to scale");
-  const moves = state.profiles.some((profile) => profile.hasCurve) && [
-    button("Peak", "Go to the peak", () => state.set({ position: state.stack.peakPosition })),
-    button("+", "Zoom in", () => active().zoom(2)),
-    button("−", "Zoom out", () => active().zoom(0.5)),
-    button("All", "Show all positions", () => charts.forEach((c) => c.show(0, c.profile.length))),
-  ];
-  return html(
-    "div",
-    { class: "tm-bar tm-tools" },
-    html("div", { class: "tm-legend" }, legend),
-    html("div", {}, isFar(state) && scale, spaceMenu(state), moves),
-  );
-}
-
-function spaceMenu(state) {
-  const spaces = [...new Set(state.profiles.flatMap((profile) => profile.spaces))];
-  const menu = html(
-    "select",
-    { "aria-label": "Memory space", change: () => state.set({ space: +menu.value }) },
-    spaces.map((space) => html("option", { value: space }, spaceName(space))),
-  );
-  const follow = () => (menu.value = state.space);
-  state.watch(["space"], follow);
-  follow();
-  return spaces.length > 1 && menu;
+function bufferDetails(state, charts) {
+  const table = new Table(state);
+  const refocus = () => (table.tabStop ?? charts[state.side].node).focus({ preventScroll: true });
+  return html("div", { class: "tm-details" }, table.node, card(state, refocus));
 }

@@ -1,0 +1,108 @@
+import dataclasses
+import json
+
+import pytest
+
+import tpumem
+from tests.diagnosis import programs, unseen
+from tpucourse import recorded
+from tpumem import Buffer, Op, Profile, Shape
+from tpumem.diagnosis.module_paths import scope_path
+from tpumem.model import Source
+from tpumem.views.report import report_data
+
+
+def check_sums(modules, n_bytes):
+    assert sum(module.bytes for module in modules) <= n_bytes
+    for module in modules:
+        assert sum(module.roles.values()) == module.bytes
+        check_sums(module.children, module.bytes)
+
+
+@pytest.mark.parametrize("name", ["gpt", "gpt_unstacked", "head", "head_chunk_1"])
+def test_roles_and_modules_each_add_up_to_the_peak(name):
+    profile = recorded(name)
+    parts = tpumem.breakdown(profile)
+    assert parts.bytes == sum(parts.roles.values()) == profile.peak_bytes
+    assert sum(module.bytes for module in parts.modules) == profile.peak_bytes
+    assert "unplaced" not in parts.roles
+    check_sums(parts.modules, parts.bytes)
+
+
+def test_the_gpt_s_roles_are_those_of_its_state():
+    profile = recorded("gpt")
+    roles = tpumem.breakdown(profile).roles
+
+    def held(start):
+        return sum(b.bytes for b in profile.peak_buffers if b.label.startswith(start))
+
+    assert roles["parameters"] == held("state['params']")
+    assert roles["optimizer state"] == held("state['adam']")
+    assert roles["copies of weights"] == held("convert.")
+    assert tpumem.breakdown(recorded("gpt_unstacked")).roles["gradients"] > 0.7 * held("state['p")
+
+
+@pytest.mark.pinned
+def test_use_tells_the_roles_where_names_say_nothing():
+    roles = tpumem.breakdown(unseen.compiled(unseen.wide_layers)).roles
+    weights = 4 * 4 * 18_432**2
+    assert (roles["parameters"], roles["inputs"]) == (weights, 4 * 96 * 18_432)
+    assert roles["optimizer state"] == pytest.approx(2 * weights, abs=1024)
+
+
+@pytest.mark.pinned
+def test_like_layers_are_folded():
+    top = tpumem.breakdown(unseen.compiled(unseen.batch_statistics)).modules[0]
+    assert (top.name, top.copies) == ("stage_{0-3}", 4)
+    assert top.roles["parameters"] >= 4 * 2 * 4 * 256 * 2048
+    assert top.children[0].name == "Dense_0"  # its parameters differ from those of Dense_1
+
+
+def test_a_copy_of_a_weight_is_no_saved_activation():
+    profile = recorded("gpt")
+    copies = [x for x in tpumem.diagnose(profile).lifetimes if x.buffer.opcode == "convert"]
+    assert copies and all(life.reason != "saved" for life in copies)
+
+
+def test_what_cannot_be_placed_is_said():
+    profile = programs.compiled("unpadded")
+    arguments = [
+        dataclasses.replace(b, op=dataclasses.replace(b.op, scope="q")) for b in profile.buffers
+    ]
+    parts = tpumem.breakdown(dataclasses.replace(profile, buffers=tuple(arguments)))
+    assert parts.roles["unplaced"] > 0.99 * profile.peak_bytes
+    assert "Unplaced: 38.1 MiB of arguments" in str(parts)
+    assert str(tpumem.breakdown(Profile("empty"))) == "The source gives no sizes to break down."
+    with pytest.raises(tpumem.TpumemError, match="breakdown takes a Profile, not a str"):
+        tpumem.breakdown("logs")
+
+
+@pytest.mark.parametrize(
+    ("scope", "path"),
+    [
+        ("jit(f)/jit(main)/jvp(Net)/h/0/attn/bqd,bkd->bqk/dot_general", "Net/h/0/attn"),
+        (
+            "jit(f)/transpose(jvp(Net))/while/body/closed_call/checkpoint/mlp/jit(gelu)/mul",
+            "Net/mlp",
+        ),
+        ("jit(f)/transpose(jvp(A))/b/jvp(A)/b/checkpoint/rematted_computation/c/add", "A/b/c"),
+        ("jit(f)/jvp(A)/embed.attend/dot_general[dimension_numbers=(1/2)]", "A/embed"),
+        ("jit(f)/jvp(vmap(eqx.nn.MLP))/eqx.nn.Linear/add;jit(f)/mul", "eqx.nn.MLP/eqx.nn.Linear"),
+        ("jit(f)/jvp()/shard_map/cond/branch_1_fun/exp", ""),
+    ],
+)
+def test_a_scope_s_modules(scope, path):
+    assert "/".join(scope_path(scope)) == path
+
+
+def test_an_installed_model_is_blamed_by_module():
+    stack = (Source("/x/site-packages/lib/gpt.py", 9, "f", "inside"), Source("run.py", 4, "", "go"))
+    op = Op("dot", scope="jit(step)/jvp(h)/0/attn/dot_general", stack=stack)
+    profile = Profile("m", (Buffer("dot", Shape("f32", (8, 8)), 256, 256, op),))
+    assert "made in h/0/attn at run.py:4: go" in str(tpumem.diagnose(profile))
+
+
+def test_the_report_s_json_has_the_tree():
+    data = json.loads(json.dumps(report_data(recorded("gpt"))))["breakdown"]
+    assert sum(data["roles"].values()) == data["bytes"] == recorded("gpt").peak_bytes
+    assert data["modules"][0]["name"] == "head"

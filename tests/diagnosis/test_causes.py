@@ -1,0 +1,109 @@
+"""Advice on programs that its rules were not written from, held against the compiler."""
+
+import pytest
+
+import tpumem
+from tests.diagnosis import unseen
+from tests.diagnosis.unseen import compiled
+
+pytestmark = pytest.mark.pinned
+
+# The program, its remedy, and the share of the estimated saving that the compiler must confirm.
+PROOFS = [
+    (unseen.misplaced_checkpoint, "checkpoint", 0.95),
+    (unseen.mixer, "checkpoint", 0.95),
+    (unseen.plain_layers, "checkpoint", 0.95),
+    (unseen.batch_statistics, "checkpoint", 0.95),
+    (unseen.generous_policy, "remat_policy", 0.95),
+    (unseen.generous_policy, "offload", 0.95),
+    (unseen.wave, "nested_scan", 0.95),
+    (unseen.attention, "flash_attention", 0.95),
+    (unseen.tagger, "unstack", 0.9),
+    (unseen.tagger, "tiled_loss", 0.95),
+    (unseen.one_document, "chunk_sequence", 0.95),
+    (unseen.mixer, "accumulate", 0.9),
+    (unseen.mixer, "bf16", 0.9),
+    (unseen.wide_layers, "factored_optimizer", 0.95),
+    (unseen.replicas, "reshard", 0.8),
+    (unseen.stacked_replicas, "shard_optimizer", 0.8),
+    (unseen.experts, "weight_layout", 0.95),
+    (unseen.serving, "weight_type", 0.95),
+    (unseen.moving_average, "donate", 0.95),
+    (unseen.tiny_axes, "layout", 0.95),
+    (unseen.sharded_scores, "batch_shards", 0.9),
+]
+CHANGE_RESULTS = {"bf16", "factored_optimizer", "weight_type", "unstack", "accumulate"}
+
+
+def diagnosis(program, remedy=None):
+    return tpumem.diagnose(compiled(program, remedy))
+
+
+def remedies(program, remedy=None):
+    return {each.kind: each for each in diagnosis(program, remedy).remedies}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("program", "kind", "share"), PROOFS)
+def test_the_compiler_confirms_the_estimate(program, kind, share):
+    remedy, before, after = remedies(program)[kind], compiled(program), compiled(program, kind)
+    peaks = (before.peak_bytes, remedy.estimated_peak_bytes, after.peak_bytes)
+    print(program.__name__, kind, *map(tpumem.size, peaks), sep=" | ")
+    assert before.peak_bytes - after.peak_bytes >= share * remedy.estimated_saving_bytes
+    assert remedy.buffers
+
+
+@pytest.mark.parametrize(
+    ("program", "first", "words", "never"),
+    [
+        (unseen.misplaced_checkpoint, "checkpoint", "around the whole loop", "unstack"),
+        (unseen.generous_policy, "remat_policy", "20 trips, which are layers", "checkpoint"),
+        (unseen.wave, "nested_scan", "50 blocks", "checkpoint"),
+        (unseen.attention, "flash_attention", "[6,12,8192,8192]", "tiled_loss"),
+        (unseen.one_document, "chunk_sequence", "all its 61440 positions", "unstack"),
+        (unseen.wide_layers, "factored_optimizer", "adafactor", "weight_type"),
+        (unseen.experts, "weight_layout", "transposed copy", "unstack"),
+        (unseen.batch_statistics, "checkpoint", "in stage_*/Dense_* at unseen.py", "unstack"),
+    ],
+)
+def test_the_cause_comes_first(program, first, words, never):
+    found = diagnosis(program).remedies
+    assert (found[0].kind, words in found[0].advice) == (first, True)
+    assert never not in remedies(program)
+    savings = [remedy.estimated_saving_bytes for remedy in found]
+    assert savings == sorted(savings, reverse=True)
+    for remedy in (remedy for remedy in found if remedy.kind in CHANGE_RESULTS):
+        assert remedy.caution and remedy.advice.endswith(f"Caution: {remedy.caution}")
+
+
+def test_statistics_over_the_batch_are_found_without_a_name():
+    assert "stage_0/Dense_0 at unseen.py" in str(diagnosis(unseen.batch_statistics))
+    assert "unstacking the batch would change the results" in str(
+        diagnosis(unseen.batch_statistics)
+    )
+    assert "statistics" not in str(diagnosis(unseen.attention))
+
+
+def test_accumulation_warns_of_those_statistics():
+    small = compiled(unseen.batch_statistics).on("v2-8")
+    (accumulate,) = (r for r in tpumem.diagnose(small).remedies if r.kind == "accumulate")
+    assert "the results will change" in accumulate.caution
+
+
+def test_each_axis_is_named_for_what_it_counts():
+    assert (
+        "the 20 counts a loop's trips, which are layers; 24 is the batch, as in signal "
+        "(bf16[24,1536,768]); 1536 is the length of the sequence"
+    ) in str(diagnosis(unseen.generous_policy))
+
+
+def test_a_remedy_that_is_not_enough_comes_with_the_next_step():
+    def said(program, gib):
+        device = tpumem.Device("small", capacity_bytes=int(gib * 2**30))
+        return str(tpumem.diagnose(compiled(program).on(device)))
+
+    assert "No one remedy" not in said(unseen.generous_policy, 12)
+    assert "Together, " in said(unseen.generous_policy, 1.8)
+    assert "tpumem.fit" in said(unseen.generous_policy, 1.8)
+    assert "The arguments and outputs alone take 9.38 GiB" in said(unseen.experts, 8)
+    assert "tpumem.fit" not in said(unseen.experts, 8)

@@ -1,0 +1,163 @@
+"""`tpumem.breakdown`: the peak by role, and as a tree of modules."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from tpumem.diagnosis.evidence import Evidence
+from tpumem.diagnosis.module_paths import ModulePath
+from tpumem.diagnosis.roles import ROLES, Role
+from tpumem.model import BufferKind, Displayable, Profile, printable, require_profile, size
+
+UNPLACED = "(no module)"
+
+_SHOWN = 0.02  # of the peak; smaller modules are summed in one line
+_NUMBERED = re.compile(r"(.*?)(\d{1,9})")
+
+_OF_KIND: dict[BufferKind, Role] = {"output": "outputs", "constant": "constants"}
+
+_Entry = tuple[ModulePath, Role, int]
+
+
+@dataclass(frozen=True)
+class Module:
+    """A node of the tree. `bytes` and `roles` cover all that is under it, in all its copies.
+
+    Like layers are folded into one node, such as `h_{0-11}`, whose `members` are their names.
+    """
+
+    name: str
+    bytes: int
+    roles: Mapping[Role, int]
+    children: tuple["Module", ...] = ()
+    members: tuple[str, ...] = ()
+
+    @property
+    def copies(self) -> int:
+        return len(self.members) or 1
+
+    @property
+    def own_bytes(self) -> int:
+        """What is in this module and in none of its children."""
+        return self.bytes - sum(child.bytes for child in self.children)
+
+
+@dataclass(frozen=True, repr=False)
+class Breakdown(Displayable):
+    """`roles` and `modules` each add up to `bytes`, padding included, and come largest first.
+
+    Attributes:
+        bytes: the peak, or where a message gives none, the buffers that it lists.
+        roles: bytes by role. What no evidence places is under "unplaced".
+        modules: the top of the tree. What is in no module is under "(no module)".
+    """
+
+    bytes: int
+    roles: Mapping[Role, int]
+    modules: tuple[Module, ...]
+    notes: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        if not self.bytes:
+            return "The source gives no sizes to break down."
+        roles = [self._line(n_bytes, role) for role, n_bytes in self.roles.items()]
+        lines = [f"{size(self.bytes)} by role:", *roles]
+        if any(module.name != UNPLACED for module in self.modules):
+            lines += ["By module:", *self._tree(self.modules, 0)]
+        return "\n".join(map(printable, [*lines, *self.notes]))
+
+    def _line(self, n_bytes: int, text: str) -> str:
+        return f"  {size(n_bytes):>10} {n_bytes / self.bytes:4.0%}  {text}"
+
+    def _tree(self, modules: Sequence[Module], depth: int) -> Iterator[str]:
+        shown = [module for module in modules if module.bytes >= _SHOWN * self.bytes]
+        for module in shown:
+            name, inner = module.name, module
+            while len(inner.children) == 1 and not inner.own_bytes:
+                inner = inner.children[0]
+                name += f"/{inner.name}"
+            role, most = next(iter(module.roles.items()))
+            mostly = "mostly " if most < 0.99 * module.bytes else ""
+            kind = f": {mostly}{role}" if 2 * most > module.bytes else ""
+            yield self._line(module.bytes, f"{'  ' * depth}{name}{kind}")
+            yield from self._tree(inner.children, depth + 1)
+        if shown and (rest := modules[len(shown) :]):
+            names = rest[0].name if len(rest) == 1 else f"{len(rest)} smaller"
+            yield self._line(sum(module.bytes for module in rest), f"{'  ' * depth}{names}")
+
+
+def breakdown(profile: Profile) -> Breakdown:
+    """What the peak is made of: by role, such as optimizer state, and by module of the model."""
+    require_profile("breakdown", profile)
+    return break_down(Evidence.of(profile))
+
+
+def break_down(evidence: Evidence) -> Breakdown:
+    entries = _entries(evidence)
+    roles = _by_role(entries)
+    tree = _modules([(path or (UNPLACED,), role, n) for path, role, n in entries])
+    return Breakdown(sum(roles.values()), roles, tree, tuple(_notes(evidence, roles)))
+
+
+def _entries(evidence: Evidence) -> list[_Entry]:
+    """Each buffer at the peak, and then what a source counts and does not list."""
+    roles, paths = evidence.roles, evidence.module_paths
+    entries = [(paths.of(life), roles.of(life), n_bytes) for life, n_bytes in evidence.listed]
+    entries += [((), role, evidence.unlisted.get(kind, 0)) for kind, role in _OF_KIND.items()]
+    entries.append(((), "unplaced", evidence.total_bytes - sum(n for _, _, n in entries)))
+    return [entry for entry in entries if entry[2]]
+
+
+def _by_role(entries: Iterable[_Entry]) -> dict[Role, int]:
+    totals: Counter[Role] = Counter(dict.fromkeys(ROLES, 0))
+    for _, role, n_bytes in entries:
+        totals[role] += n_bytes
+    return {role: n_bytes for role, n_bytes in totals.most_common() if n_bytes}
+
+
+def _modules(entries: Sequence[_Entry]) -> tuple[Module, ...]:
+    """Layers are alike if only their numbers differ, and their parameters take the same bytes."""
+    by_name: dict[str, list[_Entry]] = defaultdict(list)
+    for path, role, n_bytes in entries:
+        if path:
+            by_name[path[0]].append((path[1:], role, n_bytes))
+    alike: dict[object, list[str]] = defaultdict(list)
+    for name, inside in by_name.items():
+        numbered = _NUMBERED.fullmatch(name)
+        alike[(numbered[1], _by_role(inside).get("parameters")) if numbered else name].append(name)
+    found = []
+    for names in alike.values():
+        inside = [entry for name in names for entry in by_name[name]]
+        roles, members = _by_role(inside), tuple(sorted(names, key=lambda n: (len(n), n)))
+        found.append(
+            Module(_folded(members), sum(roles.values()), roles, _modules(inside), members)
+        )
+    return tuple(sorted(found, key=lambda module: -module.bytes))
+
+
+def _folded(names: Sequence[str]) -> str:
+    """`h_0`, `h_1`, `h_2` and `h_5` are `h_{0-2,5}`."""
+    matches = [match for name in names if (match := _NUMBERED.fullmatch(name))]
+    if len(matches) < 2:
+        return names[0]
+    numbers = sorted(int(match[2]) for match in matches)
+    runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0]))
+    spans = (f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    return f"{matches[0][1]}{{{','.join(spans)}}}"
+
+
+def _notes(evidence: Evidence, roles: Mapping[Role, int]) -> Iterator[str]:
+    unplaced = roles.get("unplaced", 0)
+    arguments = sum(n for life, n in evidence.listed if evidence.roles.of(life) == "unplaced")
+    arguments += evidence.unlisted.get("argument", 0)
+    temporaries = evidence.unlisted.get("temporary", 0)
+    parts = {
+        "of arguments, whose names and use do not tell parameters from inputs": arguments,
+        "of temporaries that the source does not list": temporaries,
+        "that the source counts and does not describe": unplaced - arguments - temporaries,
+    }
+    for said, n_bytes in parts.items():
+        if n_bytes > 0.01 * evidence.total_bytes:
+            yield f"Unplaced: {size(n_bytes)} {said}."

@@ -1,0 +1,54 @@
+"""What a rule proposes: a cause, an action, and which memory it would shrink."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from tpumem.diagnosis.evidence import Chain
+from tpumem.diagnosis.lifetimes import Lifetime
+
+Kind = Literal[
+    "checkpoint",
+    "remat_policy",
+    "nested_scan",
+    "offload",
+    "unstack",
+    "chunk_sequence",
+    "tiled_loss",
+    "flash_attention",
+    "accumulate",
+    "bf16",
+    "batch_shards",
+    "donate",
+    "layout",
+    "reshard",
+    "shard_optimizer",
+    "factored_optimizer",
+    "weight_layout",
+    "weight_type",
+]
+
+
+def shrink(lifetimes: Iterable[Lifetime], share_left: float = 0) -> dict[int, float]:
+    """For `Change.shares`: each of `lifetimes` keeps `share_left` of its bytes."""
+    return {id(life.chain): share_left for life in lifetimes}
+
+
+@dataclass(frozen=True)
+class Change:
+    """`added_bytes` is memory that the change needs throughout. It is negative for a saving in
+    what a message counts and does not list."""
+
+    kind: Kind
+    cause: str
+    action: str
+    shares: Mapping[int, float]  # what is left of each chain, by its id
+    caution: str = ""
+    added_bytes: int = 0
+
+    def share_left(self, chain: Chain) -> float:
+        return self.shares.get(id(chain), 1)
+
+    def overlaps(self, other: "Change") -> bool:
+        """Whether the two are other ways to free the same memory, and so do not add up."""
+        return self.shares.keys() == other.shares.keys()

@@ -1,0 +1,231 @@
+"""What each buffer is for, and which sizes are the batch and the sequence.
+
+What the program does with an argument counts before the argument's name. Where neither tells,
+the answer is "unplaced", or `None`.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Literal, get_args
+
+from tpumem.diagnosis.flow import Flow, dims_of
+from tpumem.diagnosis.lifetimes import Lifetime, phase
+from tpumem.model import HBM, Buffer, Profile
+
+Role = Literal[
+    "parameters",
+    "optimizer state",
+    "gradients",
+    "saved activations",
+    "copies of weights",
+    "other temporaries",
+    "inputs",
+    "outputs",
+    "constants",
+    "unplaced",
+]
+ROLES: tuple[Role, ...] = get_args(Role)
+
+# The first word of an argument's path that is one of these gives its role.
+_NAMES: dict[Role, str] = {
+    "parameters": r"param(eter)?s?|weights?|kernels?|theta|frozen|target",
+    "optimizer state": r"opt|optim|adam\w*|mu|nu|momentum|ema",
+    "inputs": r"batch(es)?|inputs?|data|images?|tokens?|labels?|targets|ids|obs|(kv)?caches?|kv",
+}
+# These count only where the program's use of the argument says nothing.
+_WEAK_NAMES: dict[Role, str] = {
+    "optimizer state": r"optimi[sz]er",
+    "parameters": r"ws?\d*|model|variables|layers?|bias|scale|embed\w*|adapters?",
+    "inputs": r"[xyh]s?|masks?|rngs?|keys?|frames",
+}
+_CACHE = re.compile(r"cache|kv|rng|key", re.I)  # inputs whose first axis is not the batch
+_INDICES = ("s32", "u32", "s64", "u64", "s16", "u16", "pred")
+
+
+def _named(buffer: Buffer, names: dict[Role, str]) -> Role | None:
+    label = re.sub(r"batch_?(stats|norm)|^param\.\d+$|\.target\b(?!\[)|^target$", "", buffer.label)
+    for word in re.findall(r"[a-z0-9]+", label.lower()):
+        for role, words in names.items():
+            if re.fullmatch(words, word):
+                return role
+    return None
+
+
+def _sizes(dims: Sequence[int]) -> tuple[int, ...]:
+    """What a transpose or a cast leaves unchanged."""
+    return tuple(sorted(n for n in dims if n > 1))
+
+
+def is_index(buffer: Buffer) -> bool:
+    """Whether it holds whole numbers, as tokens and labels do. Quantized weights are narrower."""
+    return buffer.shape is not None and buffer.shape.dtype in _INDICES
+
+
+def slice_dims(life: Lifetime) -> tuple[int, ...]:
+    """The dims of what one trip of a loop adds to a stack, or else all the dims."""
+    return life.dims[1:] if life.stacked else life.dims
+
+
+class Roles:
+    """`of` gives a lifetime's role.
+
+    Attributes:
+        batch_input: the argument whose first axis is taken for the batch, if there is evidence.
+    """
+
+    def __init__(self, profile: Profile, flow: Flow, lifetimes: Sequence[Lifetime]) -> None:
+        self._profile, self._flow = profile, flow
+        self._arguments = [b for b in profile.buffers if b.kind == "argument"]
+        self._by_name = {buffer.op.name: buffer for buffer in self._arguments}
+        self._updated = {old.op.name for old, _ in flow.replacements}
+        self._new_values = {id(new) for _, new in flow.replacements}
+        known = {buffer.op.name: self._by_use_or_name(buffer) for buffer in self._arguments}
+        # Under pmap every argument starts with the axis of devices, which is 1 on each.
+        firsts = {dims_of(b)[:1] for b in self._arguments if b.memory_space == HBM}
+        self._skip = int(firsts == {(1,)})
+        self._bytes_with = self._bytes_by_axis(lifetimes)
+        self.batch_input = self._batch_input(known)
+        self._roles = {b.op.name: known[b.op.name] or self._by_shape(b) for b in self._arguments}
+
+    def _by_use_or_name(self, buffer: Buffer) -> Role | None:
+        name, flow = buffer.op.name, self._flow
+        is_updated = buffer.donated or name in self._updated
+        if named := _named(buffer, _NAMES):
+            return named
+        if is_updated and flow.has_gradient and self._profile.has_program:
+            if name not in flow.read_forward:
+                return "optimizer state"
+            return "parameters" if dims_of(buffer) and not is_index(buffer) else "inputs"
+        return "inputs" if is_index(buffer) else _named(buffer, _WEAK_NAMES)
+
+    def _bytes_by_axis(self, lifetimes: Sequence[Lifetime]) -> Counter[int]:
+        """The bytes of temporaries by their first axis. One shaped like an argument counts 1."""
+        like_argument = {_sizes(dims_of(buffer)) for buffer in self._arguments}
+        found: Counter[int] = Counter()
+        for life in lifetimes:
+            if life.is_temporary and (dims := slice_dims(life)):
+                is_new = _sizes(life.dims) not in like_argument
+                found[dims[0]] += life.bytes if is_new else 1
+        return found
+
+    def _batch_input(self, known: dict[str, Role | None]) -> Buffer | None:
+        """The input that most temporaries start like. Examples need parameters to share."""
+
+        def evidence(buffer: Buffer) -> tuple[bool, int, bool, int]:
+            dims = dims_of(buffer)[self._skip :]
+            alike = max(self._bytes_with[dims[0]], self._bytes_with[math.prod(dims[:2])])
+            return known[buffer.op.name] == "inputs", alike, is_index(buffer), buffer.bytes
+
+        candidates = [
+            buffer
+            for buffer in self._arguments
+            if known[buffer.op.name] in ("inputs", None) and dims_of(buffer)[self._skip :]
+            if not _CACHE.search(buffer.label) and dims_of(buffer)[self._skip :] != (2,)  # a key
+        ]
+        best = max(candidates, key=evidence, default=None)
+        if best is None or not any(evidence(best)[:2]):
+            return None
+        first = dims_of(best)[: self._skip + 1]
+        others = (b for b in self._arguments if known[b.op.name] != "inputs" and b is not best)
+        shared = any(known[b.op.name] or dims_of(b)[: self._skip + 1] != first for b in others)
+        return best if shared or is_index(best) else None
+
+    def _by_shape(self, buffer: Buffer) -> Role:
+        dims = dims_of(buffer)[self._skip :]
+        if self.batch is None or not dims:
+            return "unplaced"
+        return "inputs" if dims[0] == self.batch else "parameters"
+
+    def arguments(self, role: Role) -> list[Buffer]:
+        return [buffer for buffer in self._arguments if self._roles[buffer.op.name] == role]
+
+    @cached_property
+    def batch(self) -> int | None:
+        """The number of examples on one device."""
+        return dims_of(self.batch_input)[self._skip] if self.batch_input else None
+
+    @cached_property
+    def sequence(self) -> int | None:
+        """The second axis of tokens, `[batch, sequence]`, or of `[batch, sequence, features]`."""
+        for buffer in sorted(self.arguments("inputs"), key=is_index, reverse=True):
+            dims = dims_of(buffer)[self._skip :]
+            if (
+                len(dims) == (2 if is_index(buffer) else 3)
+                and dims[0] == self.batch
+                and dims[1] > 1
+            ):
+                # Tokens are often one longer, to be cut into inputs and targets.
+                used = Counter(n for b in self._profile.buffers for n in dims_of(b))
+                return max(dims[1], dims[1] - 1, key=used.__getitem__)
+        return None
+
+    @cached_property
+    def weight_lengths(self) -> set[int]:
+        """The length of every axis of every parameter."""
+        return {n for buffer in self.arguments("parameters") for n in dims_of(buffer)}
+
+    @cached_property
+    def _weight_sizes(self) -> set[tuple[int, ...]]:
+        """Of each parameter, and of one layer of those that a loop runs over."""
+        trips = {op.trips for op in self._profile.ops}
+        whole = [dims_of(buffer) for buffer in self.arguments("parameters")]
+        layers = [dims[1:] for dims in whole if len(dims) > 2 and dims[0] in trips]
+        return set(map(_sizes, whole + layers)) - {()}
+
+    @cached_property
+    def _input_sizes(self) -> set[tuple[int, ...]]:
+        return {_sizes(dims_of(buffer)) for buffer in self.arguments("inputs")}
+
+    def original(self, life: Lifetime) -> Buffer | None:
+        """The argument of which a temporary is only a copy, a cast or a slice."""
+        origin = self._flow.origins.get(life.producer.name, "")
+        return self._by_name.get(origin) if life.is_temporary and not life.stacked else None
+
+    def copied(self, life: Lifetime) -> Buffer | None:
+        """The same, if that argument is a parameter or optimizer state."""
+        original = self.original(life)
+        role = original and self._roles[original.op.name]
+        return original if role in ("parameters", "optimizer state") else None
+
+    def of(self, life: Lifetime) -> Role:
+        buffer = life.buffer
+        if buffer.kind == "argument":
+            return self._roles[buffer.op.name]
+        if buffer.kind == "constant":
+            return "constants"
+        sizes, made = _sizes(life.dims), phase(buffer.op)
+        is_like_weight = sizes in self._weight_sizes
+        if buffer.kind == "output":
+            is_gradient = made == "backward" or (made != "update" and is_like_weight)
+            is_new = id(buffer) in self._new_values or not self._flow.has_gradient
+            return "gradients" if is_gradient and not is_new else "outputs"
+        if self.copied(life):
+            return "copies of weights"
+        if is_like_weight and sizes not in self._input_sizes:
+            # Sums over devices are merged into one op, which takes the scope of any of them.
+            is_summed = buffer.op.collective in ("all-reduce", "reduce-scatter")
+            is_backward = made == "backward" and "rematted_computation" not in buffer.scope
+            is_per_example = bool({self.batch, self.sequence} & set(life.dims[:2]) - {1})
+            if is_backward or (is_summed and self._flow.has_gradient and not is_per_example):
+                return "gradients"
+            if made == "forward" and not is_per_example:
+                return "copies of weights"
+        return "saved activations" if life.reason == "saved" else "other temporaries"
+
+    def is_activation(self, life: Lifetime) -> bool:
+        return len(life.dims) > 0 and self.of(life) in ("saved activations", "other temporaries")
+
+    def has_batch(self, life: Lifetime) -> bool:
+        """Whether it is an activation with an axis of examples, or of all their tokens."""
+        if self.batch is None or not self.is_activation(life):
+            return False
+        dims, sizes = slice_dims(life), _sizes(life.dims)
+        if sizes in self._weight_sizes and sizes not in self._input_sizes:
+            return False
+        if self.sequence and self.batch * self.sequence in dims[:1]:
+            return True
+        is_ambiguous = self.batch in self.weight_lengths and dims[:1] != (self.batch,)
+        return self.batch in dims and (not is_ambiguous or self.sequence in dims)

@@ -1,0 +1,229 @@
+"""Rules for memory that does not grow with the batch: weights, optimizer state and padding."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+
+from tpumem.diagnosis.changes import Change, Kind, shrink
+from tpumem.diagnosis.evidence import Evidence, named, printed_parts, where
+from tpumem.diagnosis.flow import dims_of
+from tpumem.diagnosis.lifetimes import Lifetime
+from tpumem.hlo.proto import argument_copies
+from tpumem.model import Buffer, Shape, listing, size
+
+_DOMINANT = 0.4  # of the peak
+
+
+def _total(held: Iterable[Lifetime | Buffer]) -> int:
+    return sum(each.bytes for each in held)
+
+
+def _with_new_values(evidence: Evidence, arguments: Iterable[Buffer]) -> list[Lifetime]:
+    """The arguments, their copies, and the outputs that replace them."""
+    chosen = set(map(id, arguments))
+    chosen |= {id(new) for old, new in evidence.flow.replacements if id(old) in chosen}
+    return [
+        life
+        for life in evidence.lifetimes
+        if id(life.buffer) in chosen or id(evidence.roles.copied(life)) in chosen
+    ]
+
+
+def _donate(evidence: Evidence) -> Iterator[Change]:
+    pairs = evidence.flow.replacements
+    if not pairs:
+        return
+    names = dict.fromkeys(re.split(r"\[|\.(?!\d)", old.label)[0] for old, _ in pairs)
+    outputs = {id(new) for _, new in pairs}
+    # Equinox flattens a function's arguments into one of its own.
+    is_equinox = any(name.startswith("dynamic_nodonate") for name in names)
+    how = (
+        'pass donate="all" to eqx.filter_jit' if is_equinox else "name them in jit's donate_argnums"
+    )
+    yield Change(
+        "donate",
+        f"Try donating {'the arguments' if is_equinox else listing(list(names))}: "
+        "the program returns arrays of the same shape, and holds both old and new.",
+        f"If you no longer need the old, {how}.",
+        shrink(life for life in evidence.at_peak if id(life.buffer) in outputs),
+    )
+
+
+def _shard(evidence: Evidence) -> Iterator[Change]:
+    """Splitting weights costs traffic, so it is advised only once half the capacity is in use."""
+    profile = evidence.profile
+    is_half_full = 2 * evidence.total_bytes > (profile.capacity_bytes or math.inf)
+    if not profile.hlo_proto or not (is_half_full or profile.fits is False):
+        return
+    devices = math.prod(n for _, n in profile.mesh) if profile.mesh else None
+    copies = argument_copies(profile.hlo_proto, devices)
+    repeated = [life.buffer for life in evidence.at_peak if copies.get(life.buffer.op.name, 1) > 1]
+    states = {id(life.buffer) for life in evidence.with_role("optimizer state")}
+    # Where only the state is split, every core still gathers the update of all the parameters.
+    whole_update = max(0, _total(evidence.trained) - _total(evidence.with_role("gradients")))
+    choices: list[tuple[Kind, str, list[Buffer], str]] = [
+        ("reshard", "the arguments", repeated, "such arrays"),
+        (
+            "shard_optimizer",
+            "only the optimizer state",
+            [buffer for buffer in repeated if id(buffer) in states],
+            "the state, in the step's arguments and results",
+        ),
+    ]
+    for kind, what, buffers, whose in choices:
+        if not buffers:
+            continue
+        n = copies[buffers[0].op.name]
+        shares: dict[int, float] = {}
+        for count in {copies[buffer.op.name] for buffer in buffers}:
+            alike = (buffer for buffer in buffers if copies[buffer.op.name] == count)
+            shares |= shrink(_with_new_values(evidence, alike), 1 / count)
+        yield Change(
+            kind,
+            f"Try sharding {what}: {n} cores each hold the same {size(_total(buffers))}, such as "
+            f"{named(buffers[0])}.",
+            f"Name more mesh axes in the PartitionSpec of {whose}, so that each core holds its "
+            "own part.",
+            shares,
+            added_bytes=whole_update if kind == "shard_optimizer" else 0,
+        )
+
+
+def _shard_unlisted(evidence: Evidence) -> Iterator[Change]:
+    """A message gives the arguments' total, and not what they are."""
+    arguments = printed_parts(evidence.profile).get("argument", 0)
+    if arguments >= _DOMINANT * evidence.total_bytes and evidence.profile.fits is False:
+        yield Change(
+            "reshard",
+            f"Try shrinking the arguments: they take {size(arguments)}, which no checkpoint frees, "
+            "and are usually weights and optimizer state.",
+            "Shard them over more devices; the estimate is for twice as many. Narrower weights or "
+            "an optimizer with less state also help.",
+            {},
+            "narrower weights and another optimizer change the results.",
+            -arguments // 2,
+        )
+
+
+def _factor_optimizer(evidence: Evidence) -> Iterator[Change]:
+    state = [life.buffer for life in evidence.with_role("optimizer state") if len(life.dims) > 1]
+    if not evidence.is_tight or not _total(state) >= 0.9 * _total(evidence.trained) > 0:
+        return
+    # Adam's update is fused with each gradient. A factored one needs the whole gradient first.
+    added = max(0, state[0].bytes - _total(evidence.with_role("gradients")))
+    moments = 2 * _total(evidence.trained)  # the rest, such as an average of the weights, stays
+    is_alone = math.prod(n for _, n in evidence.profile.mesh) == 1
+    yield Change(
+        "factored_optimizer",
+        f"Try an optimizer with less state: it takes {size(_total(state))}, for "
+        f"{size(_total(evidence.trained))} of parameters.",
+        "optax.adafactor keeps a row and a column for each matrix."
+        + (" With more devices, you could shard the state instead." if is_alone else ""),
+        shrink(_with_new_values(evidence, state), max(0, 1 - moments / _total(state))),
+        "it is another optimizer, so the results change, and its settings need tuning.",
+        added,
+    )
+
+
+def _weight_layout(evidence: Evidence) -> Iterator[Change]:
+    """The compiler copies a whole argument whose axes are not in the order that it is used in."""
+
+    def is_transposed(life: Lifetime) -> bool:
+        dims = dims_of(original) if (original := evidence.roles.original(life)) else ()
+        return dims != life.dims and sorted(dims) == sorted(life.dims)
+
+    at_peak = list(filter(is_transposed, evidence.at_peak))
+    if at_peak and (original := evidence.roles.original(top := at_peak[0])):
+        yield Change(
+            "weight_layout",
+            f"Try storing {original.label} in the order that it is used: {named(top.buffer)}"
+            f"{where(top.buffer, ' at ')} is a transposed copy of all of it.",
+            f"Transpose it once, outside the step, from {list(dims_of(original))} to "
+            f"{list(top.dims)}. A scan needs the axis that it runs over to come first.",
+            shrink(filter(is_transposed, evidence.lifetimes)),
+        )
+
+
+def _weight_type(evidence: Evidence) -> Iterator[Change]:
+    trained = set(map(id, evidence.trained))
+    frozen = [
+        life.buffer
+        for life in evidence.with_role("parameters")
+        if life.buffer.shape and life.buffer.shape.dtype == "f32" and len(life.dims) > 1
+        if id(life.buffer) not in trained
+    ]
+    if not frozen or not evidence.is_tight:
+        return
+    held = _with_new_values(evidence, frozen)
+    casts = [life for life in held if life.is_temporary and life.buffer.shape]
+    casts = [life for life in casts if life.buffer.shape and life.buffer.shape.dtype == "bf16"]
+    also = ", and the program makes bf16 copies of them" if casts else ""
+    yield Change(
+        "weight_type",
+        f"Try storing weights in bf16: {size(_total(frozen))} of weights that this program does "
+        f"not train, such as {named(frozen[0])}, are f32{also}.",
+        "Cast them once, outside the step.",
+        shrink(held, 0.5) | shrink(casts),
+        "this rounds the weights to about three digits, which can change the results.",
+    )
+
+
+def _waste(buffer: Buffer) -> int:
+    """A buffer's padding, where that adds a quarter or more."""
+    return buffer.padding_bytes if 4 * buffer.padding_bytes >= buffer.unpadded_bytes > 0 else 0
+
+
+def _padded_axes(shape: Shape | None) -> tuple[str, str]:
+    """Which axes grow, and what to do about the one that grows the most."""
+    pairs = enumerate(zip(shape.dims, shape.padded_dims, strict=True)) if shape else ()
+    grown = sorted(((i, n, to) for i, (n, to) in pairs if to > n), key=lambda a: a[1] / a[2])
+    if not grown:
+        return "", "Look for arrays with a short last axis, and merge it with another."
+    axis, length, padded = grown[0]
+    said = listing([f"axis {i} from {n} to {to}" for i, n, to in grown])
+    action = f"Merge axis {axis} with another by a reshape, or make its length a multiple of"
+    if length == 1:
+        action = f"Drop axis {axis}. If it is one device's share of a batch, make it a multiple of"
+    tile = shape.tiles[0] if shape else ()
+    step = min((n for n in tile if -(-length // n) * n == padded), default=padded)
+    return f" and so pads {said}", f"{action} {max(step, min(padded, max(tile)))}."
+
+
+def _layout(evidence: Evidence) -> Iterator[Change]:
+    worst = max(evidence.at_peak, key=lambda life: _waste(life.buffer), default=None)
+    listed = sum(_waste(life.buffer) for life in evidence.at_peak)
+    printed = dict(evidence.profile.figures).get("padding", 0)
+    is_much = 4 * printed >= (evidence.profile.peak_bytes or math.inf)
+    unlisted = max(0, printed - listed) if is_much else 0
+    if worst and listed:
+        buffer = worst.buffer
+        what = f"{named(buffer)}{evidence.place(worst)} takes {size(buffer.bytes)} for"
+        what += f" {size(buffer.unpadded_bytes)} of values"
+    elif unlisted:
+        what = f"{size(printed)} of the temporaries is padding"
+    else:
+        return
+    axes, action = _padded_axes(worst.buffer.shape if worst and listed else None)
+    yield Change(
+        "layout",
+        f"Try another layout: {what}, because a TPU stores arrays in whole tiles{axes}.",
+        action,
+        {
+            id(life.chain): 1 - waste / life.bytes
+            for life in evidence.lifetimes
+            if (waste := min(map(_waste, life.chain)))
+        },
+        "changing a length changes the results, unless what is added is masked.",
+        -unlisted,
+    )
+
+
+RULES = (
+    _donate,
+    _layout,
+    _shard,
+    _shard_unlisted,
+    _factor_optimizer,
+    _weight_layout,
+    _weight_type,
+)

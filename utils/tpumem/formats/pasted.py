@@ -1,0 +1,84 @@
+"""Undo what pasting did to a message, and find words and sizes in what is left."""
+
+import html
+import re
+import unicodedata
+from collections import Counter
+from functools import cache
+
+from tpumem.model import HBM
+
+_COLOURS = re.compile(r"(?:\x1b|\\x1b|\\u001b|\ufffd)?\[[0-9;]{1,20}m|\x1b\[[0-9;]*[A-Za-z]")
+_MARKUP = re.compile(r"`|\*\*|</?(?:pre|code|b|p|details|summary)>|[\ufeff\u200b\u00ad\x00]")
+_ESCAPED = re.compile(r"""\\{1,8}([-._*\[\]()<>#=%{}"'/])""")
+_QUOTES = str.maketrans("\u201c\u201d\u2018\u2019\ufffd", "\"\"'' ")
+_QUOTED_OR_BREAK = re.compile(r'(op_name="[^"\n]{0,2000}")|\\{1,8}[nrt]|<br ?/?>')
+_LOG_PREFIX = re.compile(
+    r"""^(?:[ \t]*(?:
+        >(?!=) | \#(?=\s) | \|
+        | \[?\d{4}-\d\d-\d\d[T\ ][\d:.,]+Z?\]?:?        # a time
+        | [IWEF]\d{4}\ [\d:.]+(?:\ +\d+)?\ \S+:\d+\]    # glog
+        | [IWEF](?:\ +\d+)?\ \S+:\d+\]                  # TensorFlow
+        | \([\w.]+\ pid=[^)\n]*\) | \[[A-Za-z][\w\ .:-]*\]:?(?=\s)  # a worker
+    ))+""",
+    re.X | re.M,
+)
+# What starts a line of a report, so that whatever comes before it is a prefix.
+_LINE_START = re.compile(
+    r"^(.{0,200}?)[ \t]*(?:(?:\d+\\?\. )?Size:|Operator:|Shape:|Unpadded size:|XLA [Ll]abel:"
+    r"|Allocation type:|Buffer \d+:|Entry Parameter|Total hbm usage|={20})",
+    re.M,
+)
+
+SPACES = {"hbm": HBM, "vmem": 1, "sflag": 2, "cmem": 3, "host": 5, "smem": 6}
+_SIZE = r"\d{1,20}(?:[.,]\d{1,3})? ?(?:[KMGTP](?:i?B)?|B)"
+
+
+def _without_own_prefix(text: str) -> str:
+    """Remove a prefix of an unknown form, which differs from line to line only in its numbers."""
+    forms = Counter(
+        r"\d+".join(
+            r"\s*".join(map(re.escape, re.split(r"\s+", p))) for p in re.split(r"\d+", lead)
+        )
+        for lead in _LINE_START.findall(text)
+    )
+    if not forms:
+        return text
+    form, count = forms.most_common(1)[0]
+    is_prefix = form and count > max(1, forms.total() // 2)
+    return re.sub(f"^{form}", "", text, flags=re.M) if is_prefix else text
+
+
+def unmangle(text: str) -> str:
+    """The message as one line, with nothing where its line breaks were.
+
+    A break may have been put inside a word or in place of a space, and which is unknown.
+    So patterns for the result must take every space as optional.
+    """
+    text = html.unescape(_COLOURS.sub("", text))
+    text = _MARKUP.sub("", unicodedata.normalize("NFKC", text).translate(_QUOTES))
+    text = _ESCAPED.sub(r"\1", text)
+    if re.search(r"\\n(?:\\n| +(?:Shape|Unpadded|XLA|Allocation)|\\t)|<br", text):  # a repr or JSON
+        text = _QUOTED_OR_BREAK.sub(lambda found: found[1] or "\n", text)
+    text = _LOG_PREFIX.sub("", _without_own_prefix(text))
+    return "".join(" ".join(line.split()) for line in text.splitlines())
+
+
+@cache
+def pattern(words: str) -> re.Pattern[str]:
+    """A pattern for unmangled text, in which spaces are optional.
+
+    SIZE stands for `11.60G`, COUNT for a whole number, and SPACE for `hbm`, `vmem` and so on.
+    """
+    words = words.replace(" ", r"\s?").replace("SIZE", _SIZE).replace("COUNT", r"\d{1,20}")
+    return re.compile(words.replace("SPACE", "|".join(SPACES)), re.I)
+
+
+def printed_bytes(text: str) -> tuple[int, float] | None:
+    """The size that `text` starts with, and how far rounding may have moved it."""
+    found = re.match(r"\s?(\d{1,20})(?:[.,](\d{1,3}))? ?([BKMGTP])", text.upper())
+    if not found:
+        return None
+    unit, decimals = 1024 ** "BKMGTP".index(found[3]), found[2] or ""
+    step = unit / 10 ** len(decimals)
+    return round(int(found[1] + decimals) * step), step * 0.51
