@@ -133,7 +133,7 @@ hints("spikiness")
 #
 # **Predict:** is the spike many middling buffers, or one large one?
 
-# %%
+# %% tags=["demonstration"]
 tpumem.viewer(before)
 
 # %%
@@ -174,7 +174,7 @@ hints("largest-buffer")
 #
 # **Predict:** the logits will be 32 times smaller. How many times lower will the peak be?
 
-# %%
+# %% tags=["demonstration"]
 lean_loss = tpumem.unstack(head.loss, in_axes=(0, None, 0))
 
 after = tpumem.profile(*gpt.program(loss=lean_loss), cycles=False)
@@ -190,7 +190,7 @@ tpumem.plot(before, after, labels=["whole batch", "unstacked"])
 # CPU devices, which stand in for the cores. The task is to count: each token is the one before
 # it, plus one.
 
-# %%
+# %% tags=["demonstration"]
 import matplotlib.pyplot as plt
 
 whole, unstacked = gpt.train(gpt.TOY), gpt.train(gpt.TOY, loss=lean_loss)
@@ -210,6 +210,8 @@ plt.show()
 # in a slice. Make a version of `head.loss` that takes two at a time. This check runs your function
 # against the original, compiles it for the v3-8 with its gradient, and draws its memory against a
 # budget.
+#
+# **Budget:** 525.3 MiB of temporaries, for batch 32, sequence 2048, hidden 1024, vocab 50432.
 
 # %%
 ### BEGIN SOLUTION

@@ -61,7 +61,7 @@ print("peak of its plan for one of those devices:", size(captured.peak_bytes))
 # `tpumem.export` gets round both. It writes any compiled profile into the *log folder* as though it
 # had been traced. Each capture or export there is a *session*, named by its date and time.
 
-# %%
+# %% tags=["demonstration"]
 spike_session = tpumem.export(step, logdir)
 print("sessions in the log folder:", len(list(Path(logdir).glob("plugins/profile/*"))))
 
@@ -78,7 +78,7 @@ print("sessions in the log folder:", len(list(Path(logdir).glob("plugins/profile
 # buffer charts, which are drawn by a script that it loads from the internet. Offline, those parts
 # of its page stay empty, and the rest works.
 
-# %% tags=["nbval-ignore-output"]
+# %% tags=["demonstration", "nbval-ignore-output"]
 open_xprof(logdir, run=spike_session.name)
 
 # %% [markdown]
@@ -182,7 +182,7 @@ hints("lifetime-bar")
 #
 # **Predict:** the loop runs the same module four times. Does memory stay level?
 
-# %%
+# %% tags=["demonstration"]
 import matplotlib.pyplot as plt
 
 
@@ -244,7 +244,7 @@ hints("beside-the-module")
 # for the whole process and the compiler for one module. With no TPU it runs on 8 CPU devices and
 # says so, and its peak is compiled for a v3-8, so it differs from the CPU's plan that you captured.
 
-# %% tags=["nbval-ignore-output"]
+# %% tags=["demonstration", "nbval-ignore-output"]
 run_head({"the head": head.loss})
 
 # %% [markdown]

@@ -97,7 +97,7 @@ hints("shape-to-bytes")
 # **Predict:** what do the points really take?
 
 
-# %%
+# %% tags=["demonstration"]
 def profile(fn, *shapes):
     arguments = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
     return tpumem.profile(fn, *arguments, device="v3-8", cycles=False)
@@ -147,7 +147,7 @@ hints("best-layout")
 # **Predict:** the samples take 16.0 MiB. What is the peak?
 
 
-# %%
+# %% tags=["demonstration"]
 def loudest(x):
     return x.reshape(-1, 4).max(axis=1)
 
@@ -167,6 +167,8 @@ tpumem.plot(sound)
 #
 # Return what `loudest` returns, with temporaries of no more than four times the size of `x`. Its
 # length is always a multiple of 1024.
+#
+# **Budget:** 64.0 MiB of temporaries, for samples 4194304.
 
 
 # %%
@@ -192,7 +194,7 @@ hints("loudest-of-four")
 # **Predict:** will the arguments be padded? Will the temporaries?
 
 
-# %%
+# %% tags=["demonstration"]
 def compose(a, b):
     return a @ b  # [n, 4, 4] each, and a product for each n
 
@@ -213,6 +215,8 @@ tpumem.plot(poses)
 # ### Exercise: many small matrices
 #
 # Return what `compose` returns, with temporaries of no more than four times the size of `a`.
+#
+# **Budget:** 64.0 MiB of temporaries, for count 262144.
 
 
 # %%
@@ -238,7 +242,7 @@ hints("small-matrices")
 # **Predict:** how much higher is the peak with 129 tokens than with 128?
 
 
-# %%
+# %% tags=["demonstration"]
 def attention(q, k, v):  # [sequences, tokens, features] each
     return jax.nn.softmax(q @ k.swapaxes(1, 2)) @ v
 

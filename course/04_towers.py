@@ -79,7 +79,7 @@ hints("peak-on-paper")
 # buffers, and find which op reads it last.
 
 
-# %%
+# %% tags=["demonstration"]
 def mixed(x, ws):
     outputs = []
     for w in ws:
@@ -92,7 +92,7 @@ def mixed(x, ws):
 tower = profile(mixed, X, WS)
 tpumem.viewer(tower)
 
-# %%
+# %% tags=["demonstration"]
 for b in tower.peak_buffers:
     if b.kind == "temporary" and b.bytes > tower.temp_bytes / 100:
         print(f"{size(b.bytes)}  positions {b.start} to {b.end}, last read by {b.last_user}")
@@ -108,7 +108,7 @@ for b in tower.peak_buffers:
 # **Predict:** how far will the temporaries fall?
 
 
-# %%
+# %% tags=["demonstration"]
 def running(x, ws, barrier=False):
     total = 0
     for w in ws:
@@ -136,6 +136,8 @@ tpumem.plot(summed, fenced, labels=["running total", "with a barrier"])
 # `read_out` joins the outputs of all the layers side by side, and multiplies them by one tall
 # matrix, which comes as a block of rows for each layer. Compute the same result without holding
 # all the outputs. Try it with no barrier first.
+#
+# **Budget:** 384.0 MiB of temporaries, for tokens 32768, width 1024, layers 8.
 
 
 # %%
@@ -177,7 +179,7 @@ hints("flatten-a-tower")
 # **Predict:** this step has no temporaries. What does donating `weights` do to its peak?
 
 
-# %%
+# %% tags=["demonstration"]
 def descend(weights, grads):
     return weights - 0.1 * grads
 
@@ -189,7 +191,7 @@ print(f"one array {size(4 * W[0] * W[1])}, peak {size(kept.peak_bytes)}", end=",
 print(f"with donation {size(donated.peak_bytes)}")
 tpumem.plot(kept, donated, labels=["weights kept", "weights donated"], highlight=False)
 
-# %%
+# %% tags=["demonstration"]
 old = jnp.ones(4)
 new = donating(old, jnp.ones(4))
 print("the old weights are gone:", old.is_deleted())
@@ -203,6 +205,8 @@ print("the old weights are gone:", old.is_deleted())
 #
 # This optimizer also keeps a momentum and a running average of the weights. Make `lean_update`, a
 # `jax.jit` of it that needs no new memory for any result. This budget is on the whole peak.
+#
+# **Budget:** 2.25 GiB at the peak, for rows 16384, columns 8192.
 
 
 # %%
@@ -250,7 +254,7 @@ print("temporaries of the loss alone:", size(profile(network_loss, *NETWORK).tem
 print("with its gradient:            ", size(training.temp_bytes))
 lifetime_chart(training, "Eight blocks, forward and backward")
 
-# %%
+# %% tags=["demonstration"]
 tpumem.viewer(training)
 
 # %% [markdown]
@@ -265,7 +269,7 @@ tpumem.viewer(training)
 #
 # **Predict:** what is saved by one checkpoint around the whole network?
 
-# %%
+# %% tags=["demonstration"]
 all_at_once = jax.value_and_grad(jax.checkpoint(network_loss), argnums=(0, 1))
 print("one checkpoint around everything:", size(profile(all_at_once, *NETWORK).temp_bytes))
 
@@ -277,6 +281,8 @@ print("one checkpoint around everything:", size(profile(all_at_once, *NETWORK).t
 #
 # Write `network_loss` again so that only a block or two has its wide value live at any one time.
 # The check compiles it with its gradient. **Predict** the shape of your curve before it is drawn.
+#
+# **Budget:** 2.25 GiB of temporaries, for tokens 32768, width 512, wide 4096, layers 8.
 
 
 # %%

@@ -65,7 +65,7 @@ show_source(head.loss)
 #
 # **Predict:** what does the shape become when the hidden size is halved?
 
-# %%
+# %% tags=["demonstration"]
 mesh = tpumem.mesh("v3-8", hidden=2, vocab=4)
 
 
@@ -115,7 +115,7 @@ hints("name-the-axes")
 # product sums over. So a core can add up only half of the terms of each logit. Two cores hold the
 # two halves, and must add them together. Here is that on small arrays, by hand.
 
-# %%
+# %% tags=["demonstration"]
 for name, array in zip(["h", "w"], head.shapes(mesh), strict=False):
     print(name, array.shape, array.sharding.spec, "->", array.sharding.shard_shape(array.shape))
 
@@ -135,7 +135,7 @@ print("the two add up to the logits:", jnp.allclose(first_core + second_core, wh
 #
 # **Predict:** with the mesh axes swapped, will `{1,3,0,2}` change?
 
-# %%
+# %% tags=["demonstration"]
 swapped = tpumem.mesh("v3-8", vocab=4, hidden=2)
 
 for p in [usual, profile_head(swapped)]:
@@ -148,7 +148,7 @@ for p in [usual, profile_head(swapped)]:
 # only in their place along `hidden`. The explorer draws the groups of each collective on the mesh.
 # Pick the other collectives too, and see along which axis they run.
 
-# %%
+# %% tags=["demonstration"]
 mesh_explorer(usual)
 
 # %% [markdown]
@@ -179,7 +179,7 @@ hints("spike-cores")
 #
 # **Predict:** four collectives against one. Which side moves more bytes?
 
-# %%
+# %% tags=["demonstration"]
 for c in tpumem.diagnose(usual).collectives:
     print(f"{size(c.bytes):>10}  {c.kind} of {c.shape.brief:22} along {c.mesh_axes}")
 
@@ -216,6 +216,8 @@ hints("vocab-traffic")
 # Reshard `h` and `w` so that each core can finish its logits alone, then call `head.loss`. The
 # budget is on *traffic*, the bytes in collectives. **Predict** what your memory curve will look
 # like before the check draws it.
+#
+# **Budget:** 1.03 GiB of traffic, for batch 32, sequence 2048, hidden 1024, vocab 50432.
 
 
 # %%
@@ -238,7 +240,7 @@ hints("no-cross-replica-sum")
 # with the same `storage` take turns in the same memory, each op overwriting the last one's result
 # *in place*.
 
-# %%
+# %% tags=["demonstration"]
 for b in usual.buffers:
     if b.storage == usual.peak_buffers[0].storage:
         print(f"positions {b.start} to {b.end}: {size(b.bytes)} written by {b.name}")

@@ -40,7 +40,7 @@ tpumem.plot(whole)
 # **Predict:** by how much will the temporaries fall?
 
 
-# %%
+# %% tags=["demonstration"]
 def python_loop(h, w, targets):
     return sum(head.loss(h[i : i + 1], w, targets[i : i + 1]) for i in range(len(h)))
 
@@ -81,6 +81,8 @@ print(jax.lax.map(scaled_sum, (rows, scales)))
 #
 # Compute the same number as `head.loss` with `jax.lax.map`, one example at a time. This check takes
 # no gradient.
+#
+# **Budget:** 525.3 MiB of temporaries, for batch 32, sequence 2048, hidden 1024, vocab 50432.
 
 
 # %%
@@ -111,7 +113,7 @@ hints("map-forward")
 # batch's?
 
 
-# %%
+# %% tags=["demonstration"]
 def scanned_loss(h, w, targets):
     def add_one(total, i):
         return total + head.loss(h[i][None], w, targets[i][None]), None
@@ -129,7 +131,7 @@ print("loop with gradient:   ", size(trapped.temp_bytes))
 print("no loop with gradient:", size(original.temp_bytes))
 tpumem.plot(original, trapped, labels=["whole batch", "loop"])
 
-# %%
+# %% tags=["demonstration"]
 for buffer in trapped.peak_buffers[:2]:
     print(f"{size(buffer.bytes):>10}  {buffer.shape.brief}")
 
@@ -166,7 +168,7 @@ hints("kept-by-gradient")
 # list what a function would save, so we can watch that on a small one.
 
 
-# %%
+# %% tags=["demonstration"]
 def widened(x):  # 8 values in, 1 out, and 8000 in between
     return jnp.exp(x[:, None] * jnp.ones(1000)).sum()
 
@@ -180,6 +182,8 @@ for name, f in [("plain", widened), ("checkpointed", jax.checkpoint(widened))]:
 #
 # Write the loop again so that it stays small under `jax.value_and_grad`. One `jax.checkpoint` is
 # enough, if it is in the right place. Try a wrong place too, and read what the check says.
+#
+# **Budget:** 525.3 MiB of temporaries, for batch 32, sequence 2048, hidden 1024, vocab 50432.
 
 
 # %%
@@ -208,7 +212,7 @@ hints("map-gradient")
 # *every* gradient. We do it for `tpumem.unstack`, a ready-made loop with the same results. Expect
 # close results, not equal ones, since floats are added in another order.
 
-# %%
+# %% tags=["demonstration"]
 unstacked = tpumem.unstack(head.loss, in_axes=(0, None, 0))
 
 with jax.set_mesh(cpu_mesh()):
@@ -224,6 +228,8 @@ with jax.set_mesh(cpu_mesh()):
 # Unstacking is safe for a sum over examples. Other reductions need thought. Here `keep` holds a
 # true or false for each example, false where the example only pads out the last batch. Return the
 # mean of the examples' losses over those that are kept, within the same memory budget.
+#
+# **Budget:** 525.3 MiB of temporaries, for batch 32, sequence 2048, hidden 1024, vocab 50432.
 
 
 # %%
@@ -254,7 +260,7 @@ hints("masked-mean")
 #
 # **Predict** the four ratios.
 
-# %%
+# %% tags=["demonstration"]
 lean = profile(with_gradient(unstacked))
 one_slice = max(b.bytes for b in lean.buffers if b.kind == "temporary")
 step, lean_step = recorded("gpt"), recorded("gpt_unstacked")
@@ -269,7 +275,7 @@ for name, a, b in [
 ]:
     print(f"{name:23}{size(a):>9} to {size(b):>9}: {a / b:4.1f}×")
 
-# %%
+# %% tags=["demonstration"]
 tpumem.viewer(step, lean_step)
 
 # %% [markdown]
@@ -288,7 +294,7 @@ tpumem.viewer(step, lean_step)
 # if one is attached, and otherwise on 8 CPU devices, where it says nothing about a TPU. It sets the
 # measured time and memory beside the compiled memory for the same sizes.
 
-# %% tags=["nbval-ignore-output"]
+# %% tags=["demonstration", "nbval-ignore-output"]
 from tpucourse.notebook.run_on_device import run_head
 
 run_head({"unstacked": unstacked, "whole batch": head.loss})

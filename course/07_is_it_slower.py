@@ -117,6 +117,9 @@ print("carry:", total, " stacked outputs:", doubled.tolist())
 # Return what `jax.value_and_grad(head.loss, argnums=(0, 1))` returns, that is `loss, (dh, dw)`,
 # from one loop over the examples. There are two budgets now: memory, and traffic enough to sum the
 # logits once but not twice.
+#
+# **Budget:** 525.3 MiB of temporaries and 4.62 GiB of traffic, for batch 32, sequence 2048, hidden
+# 1024, vocab 50432.
 
 
 # %%
@@ -169,6 +172,9 @@ print(jax.grad(lambda x: 10 * cube(x))(2.0))  # here g is 10
 #
 # Fill in the two halves, using your `loss_and_gradients`. The gradient for an integer argument such
 # as `targets` is `None`.
+#
+# **Budget:** 525.3 MiB of temporaries and 4.62 GiB of traffic, for batch 32, sequence 2048, hidden
+# 1024, vocab 50432.
 
 
 # %%
@@ -245,6 +251,9 @@ hints("choose-chunk")
 # temporaries below the logits of a single example, without summing any logit twice. If you did
 # lesson 6's last problem, this is it with a budget for traffic. You may use `tpumem.unstack`, and
 # assume that the sequence is a multiple of 512.
+#
+# **Budget:** 98.5 MiB of temporaries and 4.62 GiB of traffic, for batch 32, sequence 2048, hidden
+# 1024, vocab 50432.
 
 
 # %%
@@ -271,7 +280,7 @@ hints("token-tiles")
 #
 # **Predict:** on which of the three rows is unstacking faster?
 
-# %%
+# %% tags=["demonstration"]
 print("rule of thumb: about 30% busy, never above 65%")
 for name, plain, lean in [
     ("head, v3-8", "head", "head_chunk_1"),
@@ -293,7 +302,7 @@ for name, plain, lean in [
 # An estimate ranks versions; only a device gives a time. This cell runs two of them, on the TPU if
 # one is attached and otherwise on 8 CPU devices, whose times say nothing about a TPU.
 
-# %% tags=["nbval-ignore-output"]
+# %% tags=["demonstration", "nbval-ignore-output"]
 from tpucourse.notebook.run_on_device import run_head
 
 run_head({"unstacked": tpumem.unstack(head.loss, (0, None, 0)), "whole batch": head.loss})

@@ -74,6 +74,9 @@ def profile(loss, arguments):
 # 2 splits the batch, and the mesh axis of 4 still splits the words. The first is still called
 # `hidden`, but a name is only a label. Unlike your answer in lesson 5, this one also halves the
 # logits on each core, and the memory budget asks for that.
+#
+# **Budget:** 2.05 GiB of temporaries and 630.4 MiB of traffic, for batch 32, sequence 2048, hidden
+# 1024, vocab 50432.
 
 
 # %%
@@ -97,7 +100,7 @@ hints("split-the-tokens")
 #
 # **Predict** which collectives are left.
 
-# %%
+# %% tags=["demonstration"]
 mesh = tpu_mesh()
 resharded = (
     sharded(mesh, (32, 2048, 1024), P("hidden", None, None)),
@@ -143,7 +146,7 @@ hints("gradient-traffic")
 # largest, and `axis_index` tells a core its place.
 
 
-# %%
+# %% tags=["demonstration"]
 def on_one_core(row):
     print("each core sees", row.shape)
     place = jax.lax.axis_index("vocab")
@@ -164,6 +167,8 @@ print("sum of all:", total, " places:", places)
 # for one core: `logits` is `[tokens, this core's words]`, and the result is `[tokens]`, over all
 # the words, which are split along the mesh axis `"vocab"`. The check runs it under `shard_map`,
 # with traffic enough for a few values a token.
+#
+# **Budget:** 2.0 MiB of traffic, for tokens 16384, vocab 50432.
 
 
 # %%
@@ -187,6 +192,8 @@ hints("sharded-logsumexp")
 # Now the other term. `targets` is `[tokens]`, and holds ids in the *whole* vocabulary. The core at
 # place 0 along `"vocab"` has the first quarter of the words, the next core the second, and so on.
 # Every core should end up with each token's target logit.
+#
+# **Budget:** 2.0 MiB of traffic, for tokens 16384, vocab 50432.
 
 
 # %%
@@ -213,7 +220,7 @@ hints("sharded-target")
 # **Predict:** the batch is now split over two cores. What must happen when the loop asks for
 # example number 20?
 
-# %%
+# %% tags=["demonstration"]
 gathering = profile(tpumem.unstack(plain_loss, in_axes=(0, None, 0)), resharded)
 show_traffic(gathering)
 tpumem.plot(quiet, gathering, labels=["resharded", "resharded and unstacked"])
@@ -228,6 +235,9 @@ tpumem.plot(quiet, gathering, labels=["resharded", "resharded and unstacked"])
 # ### Exercise: little memory and little traffic
 #
 # The arguments are sharded as in `resharded`. Make a loss that meets both budgets.
+#
+# **Budget:** 262.7 MiB of temporaries and 630.4 MiB of traffic, for batch 32, sequence 2048, hidden
+# 1024, vocab 50432.
 
 # %%
 ### BEGIN SOLUTION
@@ -245,7 +255,7 @@ hints("lean-and-quiet")
 # rule of thumb, by setting it against the unstacked head that we started from.
 
 
-# %%
+# %% tags=["demonstration"]
 def ready_made(h, w, targets):
     return tpumem.vocab_parallel_cross_entropy(h, w, targets, batch_axis="hidden", reduce="sum")
 

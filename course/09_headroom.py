@@ -31,7 +31,7 @@ tpumem.plot(too_large)
 #
 # **Predict:** will the message tell you which array is to blame?
 
-# %%
+# %% tags=["demonstration"]
 try:
     with jax.set_mesh(tpu_mesh()):
         step.lower(*arguments).compile()
@@ -74,7 +74,7 @@ hints("over-by")
 # short. Every part of the first entry should look familiar by now. `tpumem.load` reads such a
 # paste, however it was mangled on the way.
 
-# %%
+# %% tags=["demonstration"]
 pasted = """
 Ran out of memory in memory space hbm. Used 16.05G of 15.48G hbm. Exceeded hbm capacity by 578.27M.
 
@@ -102,7 +102,7 @@ tpumem.plot(tpumem.load(pasted))
 # first, and only then finds that the plan is too large. `tpumem.profile` keeps the plan, so there
 # is a whole curve to diagnose, where the error had two numbers.
 
-# %%
+# %% tags=["demonstration"]
 diagnosis = tpumem.diagnose(too_large)
 print("fits:", too_large.fits, "  over by:", size(diagnosis.over_bytes))
 print("largest buffer:", too_large.peak_buffers[0].shape.brief)
@@ -114,6 +114,8 @@ print(diagnosis.remedies[0])
 # An evaluation script wants the loss of *each* example, for 256 examples at once, and it crashes.
 # No gradient is needed. Return an array of shape `[batch]`, whose entry `i` is `head.loss` of
 # example `i`.
+#
+# **Budget:** 3.08 GiB of temporaries, for batch 256, sequence 2048, hidden 1024, vocab 50432.
 
 
 # %%
@@ -140,7 +142,7 @@ hints("evaluate-many")
 #
 # **Predict:** how many times larger can the batch be without the spike?
 
-# %%
+# %% tags=["demonstration"]
 lean_loss = tpumem.unstack(head.loss, in_axes=(0, None, 0))
 losses = {"with the spike": head.loss, "unstacked": lean_loss}
 
@@ -189,7 +191,7 @@ hints("largest-batch")
 #
 # **Predict**, remembering what the logits do and do not grow with.
 
-# %%
+# %% tags=["demonstration"]
 widths = {name: largest("hidden", loss, low=5120, step=256) for name, loss in losses.items()}
 counts = {name: gpt.parameters(gpt.Config(hidden=found.value)) for name, found in widths.items()}
 

@@ -111,7 +111,7 @@ ideas = {
     "half the time": lambda params, frames, words: listener.loss(params, frames[:, ::2], words),
 }
 
-# %%
+# %% tags=["demonstration"]
 rng = np.random.default_rng(0)
 tiny_state, tiny_frames, tiny_words = listener.shapes(
     mesh, batch=64, time=4, width=8, depth=2, vocab=16
@@ -149,6 +149,9 @@ tried.plot()
 #
 # Write a version of `listener.encode` that keeps far less for the backward pass. You may use
 # `listener.block`.
+#
+# **Budget:** 2.12 GiB of temporaries and 1.62 GiB of traffic, for batch 128, time 1024, width 1024,
+# depth 18, vocab 65536.
 
 
 # %%
@@ -169,6 +172,9 @@ hints("lean-encoder")
 # ### Exercise: a lean output layer
 #
 # Now make a lean `listener.transcript_loss(out, heard, words)`. Remember how the batch is laid out.
+#
+# **Budget:** 1.25 GiB of temporaries and 1.62 GiB of traffic, for batch 128, time 1024, width 1024,
+# depth 18, vocab 65536.
 
 # %%
 ### BEGIN SOLUTION
@@ -187,6 +193,9 @@ hints("lean-transcript")
 # Make `lean_step(state, frames, words)`, which returns what `listener.step` returns. You may use
 # `listener.descend` for the update. This time the budget is on the whole peak, and your two fixes
 # are not enough to meet it. The third cause is yours to find.
+#
+# **Budget:** 6.19 GiB at the peak and 1.62 GiB of traffic, for batch 128, time 1024, width 1024,
+# depth 18, vocab 65536.
 
 
 # %%
@@ -218,7 +227,7 @@ hints("under-budget")
 # what you found. Each estimate is for that one change on its own, and is no more than an estimate:
 # compile to find out.
 
-# %%
+# %% tags=["demonstration"]
 for remedy in tpumem.diagnose(as_it_is).remedies:
     print("-", remedy, "\n")
 

@@ -101,6 +101,14 @@ def test_asks_for_the_wheel_and_takes_no_older_one(runtime):
     assert runtime.asked() is None
 
 
+def test_on_a_pc_it_says_nothing_of_colab_and_finds_the_wheel_of_a_release(runtime):
+    said = runtime.run({}).splitlines()[-1]
+    assert f"Put {setup_cell.WHEEL} in this notebook's folder" in said and "Colab" not in said
+    (runtime.folder / setup_cell.WHEEL).touch()
+    (runtime.folder / "lessons").mkdir()
+    assert runtime.run({}, "import os; os.chdir('lessons')").endswith("started None\n")
+
+
 def test_takes_the_newest_upload_under_a_name_that_pip_accepts(runtime):
     (runtime.folder / setup_cell.WHEEL).write_text("first")
     os.utime(runtime.folder / setup_cell.WHEEL, (0, 0))

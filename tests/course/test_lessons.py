@@ -8,6 +8,8 @@ from tests.course.saved import LESSONS, ROOT, printed, read, written
 from tpucourse import exercises
 from tpucourse.build.course import Course
 from tpucourse.build.notebooks import stale
+from tpucourse.exercises.definition import Task, spelled
+from tpumem import size
 
 pytestmark = pytest.mark.parametrize("lesson", LESSONS)
 
@@ -43,6 +45,16 @@ def test_each_exercise_has_a_stub_a_check_and_hints(lesson):
         assert re.search(rf'check\(\s*"{exercise.id}",\s*{exercise.answer},?\s*\)', code)
         assert f'hints("{exercise.id}")' in code and exercise.hints
     assert code.endswith(f"progress({int(lesson[:2])})")
+
+
+def test_the_text_states_the_budgets_and_sizes_that_are_judged(lesson):
+    prose = " ".join(written(read("lessons", lesson), "markdown").split())
+    stated = re.findall(r"\*\*Budget:\*\* (.*?), for (.*?)\.", prose)
+    assert sorted((FIGURE.findall(budgets), sizes) for budgets, sizes in stated) == sorted(
+        ([size(n) for n in task.budgets(task.large).values()], spelled(task.large))
+        for task in exercises.by_lesson()[lesson]
+        if isinstance(task, Task)
+    )
 
 
 @pytest.mark.parametrize("folder", ["lessons", "solutions"])

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import nbformat
 import pytest
@@ -6,7 +8,8 @@ import pytest
 from tests.grading.classroom import COURSE, LESSON, known
 from tpucourse.build import release
 from tpucourse.build.secret import Key, read_secret
-from tpucourse.grading.planning import plan, variant_in
+from tpucourse.build.setup_cell import WHEEL
+from tpucourse.grading.cells import own_cells, variant_in
 from tpumem.cli import main
 
 
@@ -28,7 +31,7 @@ def test_a_release_has_the_chosen_lesson_its_links_and_no_answer(run, tmp_path):
     assert f"github/owner/class/blob/main/lessons/{LESSON}.ipynb" in path.read_text()
     assert "7 points" in path.read_text()
     assert variant_in(code(path)) == key.variant()
-    assert plan(known()[LESSON], code(path)) == []  # nothing but stubs
+    assert own_cells(known()[LESSON], code(path)) == {}  # nothing but stubs
     assert (out / "utils/tpumem/__init__.py").exists()  # the setup cell installs from there
     everything = b"".join(p.read_bytes() for p in out.rglob("*") if p.is_file())
     assert key.value.encode() not in everything and b'kept_bytes = planned["' not in everything
@@ -43,6 +46,22 @@ def test_each_student_keeps_a_variant_of_their_own(run, tmp_path):
         paths = sorted((tmp_path / out / "students").glob("*/*.ipynb"))
         variants.append([variant_in(code(path)) for path in paths])
     assert variants[0] == variants[1] and len(set(variants[0])) == 2
+
+
+def test_a_students_folder_has_the_steps_and_a_wheel_that_pip_installs(run, tmp_path):
+    assert run("release 6 --out out --secret secret --roster roster.csv") == 0
+    folder = tmp_path / "out/students/s01"
+    readme = (folder / "README.md").read_text()
+    assert f'pip install "./{WHEEL}[lab]"' in readme and f"]({LESSON}.ipynb)" in readme
+    pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-compile"]
+    subprocess.run([*pip, "--target", "site", folder / WHEEL], check=True)
+    for name in (
+        "bin/tpumem",
+        "tpucourse/models/profiles/gpt.tpumem",
+        "tpumem/views/static/dom.js",
+    ):
+        assert (tmp_path / "site" / name).is_file()
+    assert list((tmp_path / "site").rglob("*.ipynb")) == []
 
 
 def test_a_key_is_drawn_again_if_the_public_answer_would_pass(tmp_path, monkeypatch):

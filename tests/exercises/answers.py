@@ -1,4 +1,10 @@
-"""Tests of one lesson's exercises, from a table of answers to them."""
+"""Tests of one lesson's exercises, from a table of answers to them.
+
+A lesson's `ANSWERS` are judged in every test run. Its `MORE_ANSWERS` are left to the slow test
+that holds the self-check and the grader to the same verdict.
+"""
+
+from importlib import import_module
 
 import pytest
 
@@ -8,12 +14,26 @@ from tpucourse.checking.judging import judge
 from tpucourse.exercises.definition import Question
 
 
-def verdict(exercise_id, answer, variant="public"):
+def every_answer(lesson):
+    module = import_module(f"tests.exercises.test_lesson{lesson[:2]}")
+    more = getattr(module, "MORE_ANSWERS", {})
+    return {name: [*rows, *more.get(name, [])] for name, rows in module.ANSWERS.items()}
+
+
+def passed_to_check(exercise_id, answer, variant="public"):
     """The answer to a Question is written as a function of what the student is given."""
     exercise = exercises.find(exercise_id)
-    if isinstance(exercise, Question):
-        answer = answer(exercise.given(variant))
+    return answer(exercise.given(variant)) if isinstance(exercise, Question) else answer
+
+
+def verdict(exercise_id, answer, variant="public"):
+    exercise = exercises.find(exercise_id)
+    answer = passed_to_check(exercise_id, answer, variant)
     return judge(exercise, hand_over(exercise, answer), variant)
+
+
+def right(*answers):
+    return [(answer, "correct", "The values match") for answer in answers]
 
 
 def cases(table):
@@ -34,4 +54,4 @@ def cases(table):
 def assert_verdict(exercise_id, answer, status, says):
     given = verdict(exercise_id, answer)
     assert given.status == status, given.message
-    assert says in given.message
+    assert says in given.message and not given.doubt

@@ -1,13 +1,19 @@
 """What a student sees from `check`, whatever they pass to it."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import pytest
 
 import tpucourse
 import tpumem
+from tests.exercises.answers import verdict
+from tests.exercises.test_lesson04 import update
 from tpucourse import head
-from tpucourse.checking import handover, judging
+from tpucourse.checking import handover, programs
+from tpucourse.notebook import history, setup
+from tpucourse.notebook.verdicts import verdict_figure
 
 lean = tpumem.unstack(head.loss, in_axes=(0, None, 0))
 
@@ -39,9 +45,42 @@ def test_a_warning_from_unstack_fails_the_answer_every_time():
         return head.loss(h - h.mean(0), w, targets)
 
     answer = jax.jit(tpumem.unstack(centred, in_axes=(0, None, 0)))
-    for verdict in (said(answer), said(answer)):
-        assert ": wrong. unstack changes the result: `reduce_sum`" in verdict
-        assert "h - h.mean(0)" in verdict and "check=False" not in verdict
+    for text in (said(answer), said(answer)):
+        assert ": wrong. unstack changes the result: `reduce_sum`" in text
+        assert "h - h.mean(0)" in text and "check=False" not in text
+
+
+def no_return(h, w, targets):
+    lean(h, w, targets)
+
+
+def no_return_in_the_body(h, w, targets):
+    def one(x):
+        head.loss(x[0][None], w, x[1][None])
+
+    return jax.lax.map(one, (h, targets)).sum()
+
+
+def raise_left_in(h, w, targets):
+    head.loss(h, w, targets)
+    raise NotImplementedError
+
+
+def sizes_written_in(h, w, targets):
+    return lean(h.reshape(32, 2048, 1024), w.reshape(1024, 4, 12608), targets)
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (no_return, "Is a `return` missing?"),
+        (no_return_in_the_body, "when its `return` is missing"),
+        (raise_left_in, "`raise_left_in` still reaches `raise NotImplementedError`"),
+        (sizes_written_in, "read each size from the arguments' shapes"),
+    ],
+)
+def test_a_slip_is_named(answer, cause):
+    assert ": error." in (text := said(answer, "map-gradient")) and cause in text
 
 
 def test_a_number_in_place_of_a_function_is_explained():
@@ -57,10 +96,10 @@ def test_an_endless_trace_is_stopped(monkeypatch):
     assert "Is there an endless loop?" in said(endless)
 
 
-def test_an_endless_compile_is_stopped(monkeypatch, tmp_path):
+def test_a_compile_that_cannot_finish_is_not_held_against_the_answer(monkeypatch, tmp_path):
     monkeypatch.setenv("TPUMEM_CACHE", str(tmp_path))
-    monkeypatch.setattr(judging, "COMPILE_SECONDS", 0.01)
-    assert "did not compile: the compile was stopped" in said(lean)
+    monkeypatch.setattr(programs, "COMPILE_SECONDS", 0.01)
+    assert "not graded. The check could not be finished: the compile was stopped" in said(lean)
 
 
 def test_a_branch_on_the_platform_gains_nothing():
@@ -70,17 +109,51 @@ def test_a_branch_on_the_platform_gains_nothing():
     assert ": wrong." in said(two_faced)
 
 
-def test_over_budget_draws_the_curve_and_counts_in_the_progress():
+def test_over_budget_draws_the_curve_and_counts_in_the_progress(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     shown = tpucourse.check("map-forward", head.loss)._repr_mimebundle_()
     assert "over budget" in shown["text/plain"] and "image/png" in shown["text/html"]
     assert "△ A loop that stays a loop: over budget" in repr(tpucourse.progress(6))
 
 
-def test_a_right_answer_with_a_shard_map_passes():
-    def by_hand(*args):
-        return tpumem.vocab_parallel_cross_entropy(*args, hidden_axis="hidden", reduce="sum")
+def test_an_answer_that_is_over_on_memory_alone_hears_nothing_of_traffic():
+    advice = verdict("custom-gradient", head.loss).message.partition("budget 4.62 GiB")[2]
+    assert "the whole batch" in advice and "traffic" not in advice and "twice" not in advice
 
-    assert ": correct." in said(by_hand)
+
+def test_the_picture_of_a_budget_on_the_peak_has_the_figures_of_the_text():
+    given = verdict("donate", jax.jit(update))
+    (ax,) = verdict_figure(given.profile, given.memory).axes
+    assert f"{ax.get_title('right')}, budget 2.25 GiB" in given.message
+    assert [t.get_text() for t in ax.texts if "budget" in t.get_text()] == [
+        "budget: 2.25 GiB at the peak"
+    ]
+    assert 2.25 * 2**30 in [line.get_ydata()[0] for line in ax.lines]
+
+
+def test_progress_outlasts_the_kernel_and_agrees_with_the_grader(tmp_path, monkeypatch):
+    monkeypatch.setenv("TPUMEM_CACHE", str(tmp_path))
+    run = tpucourse.given("kept-by-gradient")
+    right = run["batch"] * run["sequence"] * run["vocab"]
+
+    def after_a_restart():
+        history._lines.cache_clear()
+        return repr(tpucourse.progress(6))
+
+    assert "0 of 4 done" in after_a_restart() and "not attempted" not in after_a_restart()
+    said(right, "kept-by-gradient")
+    tpucourse.check("kept-by-gradient", 12)  # another line, which takes nothing away
+    assert "1 of 4 done" in after_a_restart()
+    said(12, "kept-by-gradient")  # the first line again, now with a wrong answer
+    assert "0 of 4 done" in after_a_restart()
+
+
+def test_a_notebook_whose_setup_cell_has_not_run_is_told_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ipykernel", None)
+    monkeypatch.setattr(setup, "_variant", None)
+    assert "The setup cell has not been run" in said(12, "kept-by-gradient")
+    monkeypatch.setattr(setup, "_variant", "a class's")
+    assert "setup cell" not in said(12, "kept-by-gradient")
 
 
 def test_each_hint_is_inside_the_one_before():

@@ -1,16 +1,16 @@
 """What holds for the course's exercises as a whole."""
 
 from collections import Counter
-from importlib import import_module
 
 import pytest
 
 import tpumem
-from tests.exercises.answers import verdict
+from tests.exercises.answers import every_answer, verdict
 from tpucourse import exercises
 from tpucourse.exercises.definition import Question, Task
 
 ALL = [exercise for listed in exercises.by_lesson().values() for exercise in listed]
+TASKS = [exercise for exercise in ALL if isinstance(exercise, Task)]
 
 
 def test_there_are_enough_and_their_ids_are_unique():
@@ -20,13 +20,26 @@ def test_there_are_enough_and_their_ids_are_unique():
 
 
 @pytest.mark.parametrize("lesson", exercises.by_lesson())
-def test_each_is_tested_with_a_second_right_answer_and_two_wrong_ones(lesson):
-    table = import_module(f"tests.exercises.test_lesson{lesson[:2]}").ANSWERS
-    listed = exercises.by_lesson()[lesson]
+def test_each_is_tested_with_right_answers_and_wrong_ones(lesson):
+    table, listed = every_answer(lesson), exercises.by_lesson()[lesson]
     assert len({exercise.answer for exercise in listed}) == len(listed)
     for exercise in listed:
         counts = Counter(status == "correct" for _, status, _ in table[exercise.id])
-        assert counts[True] >= 1 and counts[False] >= 2, exercise.id
+        assert counts[True] >= (3 if isinstance(exercise, Task) else 1), exercise.id
+        assert counts[False] >= 2, exercise.id
+
+
+@pytest.mark.parametrize("task", TASKS, ids=lambda task: task.id)
+def test_the_sizes_that_run_divide_the_exercises(task):
+    for sizes in task.sizes_to_run:
+        assert [axis for axis, n in task.large.items() if n % sizes[axis]] == []
+
+
+@pytest.mark.slow
+@pytest.mark.pinned
+@pytest.mark.parametrize("task", TASKS, ids=lambda task: task.id)
+def test_the_unimproved_function_is_over_budget(task):
+    assert verdict(task.id, task.reference).status == "over budget"
 
 
 @pytest.mark.slow

@@ -28,12 +28,19 @@ ANSWERS = {
         (lambda job: round(max(peaks(job)), 2), "correct", "need not be the one that trains"),
         (lambda job: min(peaks(job)), "wrong", "the other's is higher"),
         (lambda job: sum(peaks(job)), "wrong", "take turns"),
+        (lambda job: round(max(m.needed_bytes for m in job) / 2**20, 2), "wrong", "fragmentation"),
     ],
     "lifetime-bar": [
         (bar, "correct", "backward pass"),
         (lambda step: bar(step, height=step.peak_bytes), "wrong", "whole curve"),
         (lambda step: bar(step, left=0, right=len(step.ops) - 1), "wrong", "whole program"),
-        (lambda step: list(bar(step).values()), "wrong", "should be a dict"),
+        (lambda step: list(bar(step).values()), "wrong", "asks for a dict"),
+        (
+            lambda step: bar(step, left=-3),
+            "wrong",
+            "and `height`, but `left` is not",
+        ),
+        (lambda step: {"left": 1, "right": 2}, "wrong", "lacks `height`"),
     ],
     "beside-the-module": [
         (without_arguments, "correct", "can still run out"),

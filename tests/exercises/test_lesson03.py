@@ -4,9 +4,10 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
 
 import tpumem
-from tests.exercises.answers import assert_verdict, cases
+from tests.exercises.answers import assert_verdict, cases, right
 from tpucourse import exercises
 
 
@@ -36,6 +37,22 @@ def outer_products(a, b):
     return sum(a[:, :, j, None] * b[:, None, j, :] for j in range(4))
 
 
+def in_slices(fn, length):
+    def sliced(*arrays):
+        slices = [x.reshape(-1, length, *x.shape[1:]) for x in arrays]
+        results = jax.lax.map(lambda xs: fn(*xs), slices)
+        return results.reshape(-1, *results.shape[2:])
+
+    return sliced
+
+
+def scanned_terms(a, b):
+    def add(total, j):
+        return total + a[:, :, j, None] * b[:, None, j, :], None
+
+    return jax.lax.scan(add, jnp.zeros_like(a), jnp.arange(4))[0]
+
+
 ANSWERS = {
     "shape-to-bytes": [
         (lambda text: by_hand(text, lambda layout: layout[:2]), "correct", "any f32 buffer"),
@@ -60,6 +77,13 @@ ANSWERS = {
         (lambda a, b: jnp.einsum("nij,njk->nik", a, b), "over budget", "length 4, and takes 128"),
         (lambda a, b: outer_products(b, a), "wrong", "is off by"),
     ],
+}
+MORE_ANSWERS = {
+    "loudest-of-four": right(
+        in_slices(lambda x: x.reshape(-1, 4).max(axis=1), 2**16),
+        jax.shard_map(strided, in_specs=P("devices"), out_specs=P("devices")),
+    ),
+    "small-matrices": right(scanned_terms, in_slices(outer_products, 4096)),
 }
 
 

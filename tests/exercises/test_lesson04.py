@@ -1,8 +1,12 @@
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
 
-from tests.exercises.answers import assert_verdict, cases
+import tpumem
+from tests.exercises.answers import assert_verdict, cases, right
 from tpucourse import exercises
+
+ROWS = P("devices")
 
 
 def replay(program, free=True):
@@ -56,6 +60,26 @@ def scanned_network(ups, downs, x):
     return (x**2).mean()
 
 
+def running_total(x, ws, readouts):
+    total = 0
+    for w, readout in zip(ws, readouts, strict=True):
+        x = jnp.tanh(x @ w)
+        total = total + x @ readout
+    return total
+
+
+def by_tokens(x, ws, readouts):
+    slices = jax.lax.map(lambda x: stacked(x, ws, readouts), x.reshape(-1, 2048, x.shape[1]))
+    return slices.reshape(-1, 128)
+
+
+donating = jax.jit(update, donate_argnums=(0, 2, 3))
+
+
+def network_by_tokens(ups, downs, x):
+    return tpumem.unstack(network(block), (None, None, 0), 4096, "mean")(ups, downs, x)
+
+
 ANSWERS = {
     "peak-on-paper": [
         (replay, "correct", "every position"),
@@ -70,15 +94,36 @@ ANSWERS = {
     "donate": [
         (jax.jit(update, donate_argnames=("weights", "momentum", "average")), "correct", "peak"),
         (jax.jit(update, donate_argnums=0), "over budget", "for 2 of the three results"),
-        (jax.jit(update), "over budget", "Nothing is donated"),
+        (jax.jit(update), "over budget", "No argument is donated"),
     ],
     "checkpoint-blocks": [
         (scanned_network, "correct", "temporaries"),
-        (jax.checkpoint(network(block)), "over budget", "8 blocks are live at once"),
+        (jax.checkpoint(network(block)), "over budget", "checkpoint is around all of them"),
         (
             network(lambda x, up, down: block(x, jax.lax.stop_gradient(up), down)),
             "wrong",
             "`ups` is zero",
+        ),
+    ],
+}
+MORE_ANSWERS = {
+    "flatten-a-tower": right(
+        running_total,
+        by_tokens,
+        jax.shard_map(running_total, in_specs=(ROWS, P(), P()), out_specs=ROWS),
+    ),
+    "donate": right(
+        lambda *arrays: donating(*arrays),
+        jax.jit(update, donate_argnums=(0, 1, 2)),
+        jax.jit(jax.vmap(update), donate_argnums=(0, 2, 3)),
+    ),
+    "checkpoint-blocks": [
+        *right(network(jax.checkpoint(block)), network_by_tokens),
+        (network(block), "over budget", "Nothing is under a `jax.checkpoint`"),
+        (
+            network(lambda x, up, down: x + jax.checkpoint(jnp.tanh)(x @ up) @ down),
+            "over budget",
+            "outside your checkpoint, or are its inputs",
         ),
     ],
 }

@@ -3,7 +3,8 @@ from jax.lax import with_sharding_constraint as constrain
 from jax.sharding import PartitionSpec as P
 
 import tpumem
-from tests.exercises.answers import assert_verdict, cases
+from tests.exercises import heads
+from tests.exercises.answers import assert_verdict, cases, right
 from tpucourse import head
 
 
@@ -36,6 +37,11 @@ ANSWERS = {
         (lambda m: sized(m, groups_from_mesh(m, "hidden")), "correct", "hidden axis"),
         (lambda m: sized(m, groups_from_mesh(m, "vocab")), "wrong", "along the vocab axis"),
         (lambda m: sized(m, m.peak_buffers[0].shape.layout), "wrong", "That is the layout"),
+        (
+            lambda m: (groups_from_mesh(m, "hidden"), 4),
+            "wrong",
+            "right in the first part, but the second part is not",
+        ),
         (lambda m: 4, "wrong", "a list of groups"),
     ],
     "vocab-traffic": [
@@ -48,6 +54,13 @@ ANSWERS = {
         (head.loss, "over budget", "still summed over the hidden axis"),
         (tpumem.unstack(head.loss, (0, None, 0)), "over budget", "still summed"),
     ],
+}
+MORE_ANSWERS = {
+    "no-cross-replica-sum": right(
+        heads.batch_in_shard_map,
+        lambda *a: tpumem.vocab_parallel_cross_entropy(*a, batch_axis="hidden", reduce="sum"),
+        lambda h, w, t: heads.unstacked(constrain(h, P()), constrain(w, P(None, "vocab")), t),
+    ),
 }
 
 

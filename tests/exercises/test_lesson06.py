@@ -2,14 +2,13 @@ import jax
 import jax.numpy as jnp
 
 import tpumem
-from tests.exercises.answers import assert_verdict, cases
-from tpucourse import head
+from tests.exercises import heads
+from tests.exercises.answers import assert_verdict, cases, right
+from tpucourse import cpu_mesh, head, tpu_mesh
 
-unstacked = tpumem.unstack(head.loss, in_axes=(0, None, 0))
 
-
-def each(h, w, targets, wrap=lambda f: f):
-    return jax.lax.map(wrap(lambda x: head.loss(x[0][None], w, x[1][None])), (h, targets))
+def each(*args):
+    return heads.each(*args, wrap=lambda f: f)
 
 
 def counted(h, w, targets):
@@ -23,9 +22,31 @@ def python_loop(h, w, targets):
     return sum(head.loss(h[i : i + 1], w, targets[i : i + 1]) for i in range(len(h)))
 
 
-def by_tokens(h, w, targets):
-    tiles = h.reshape(-1, 512, h.shape[-1]), w, targets.reshape(-1, 512)
-    return each(*tiles, jax.checkpoint).sum()
+def by_words(h, w, targets):
+    """197 of each core's words at a time, which a short vocabulary does not have."""
+
+    def add(carry, i):
+        logits = jnp.einsum("bsh,hkv->bskv", h, jax.lax.dynamic_slice_in_dim(w, 197 * i, 197, 2))
+        words = jnp.arange(4)[:, None] * w.shape[2] + 197 * i + jnp.arange(197)
+        target = jnp.where(words == targets[..., None, None], logits, 0).sum()
+        return (jnp.logaddexp(carry[0], jax.nn.logsumexp(logits, (2, 3))), carry[1] + target), None
+
+    start = jnp.full(targets.shape, -jnp.inf), 0.0
+    (total, target), _ = jax.lax.scan(add, start, jnp.arange(w.shape[2] // 197))
+    return total.sum() - target
+
+
+def skipping(h, w, targets, keep):
+    one = jax.checkpoint(lambda h, t: head.loss(h[None], w, t[None]))
+    losses = jax.lax.map(
+        lambda x: jax.lax.cond(x[2], one, lambda *_: 0.0, *x[:2]), (h, targets, keep)
+    )
+    return losses.sum() / keep.sum()
+
+
+def library_masked(h, w, targets, keep):
+    mask = jnp.broadcast_to(keep[:, None], targets.shape)
+    return heads.library_tiles(h, w, targets, mask) / keep.sum()
 
 
 def weighted(h, w, targets, keep):
@@ -42,8 +63,8 @@ def values(run):
 ANSWERS = {
     "map-forward": [
         (counted, "correct", "temporaries"),
-        (python_loop, "over budget", "32 slices such as f32[1,2048,1,12608] are live at once"),
-        (lambda *a: each(*a).mean(), "wrong", "0.125 times"),
+        (python_loop, "over budget", "32 such as f32[1,2048,1,12608] (98.5 MiB) are live"),
+        (lambda *a: each(*a).mean(), "wrong", "times the"),
         (each, "wrong", "should have shape ()"),
     ],
     "kept-by-gradient": [
@@ -52,21 +73,44 @@ ANSWERS = {
         (values, "wrong", "4 bytes"),
     ],
     "map-gradient": [
-        (unstacked, "correct", "temporaries"),
-        (by_tokens, "correct", "temporaries"),
-        (lambda *a: each(*a).sum(), "over budget", "the gradient keeps all 32 slices"),
-        (jax.checkpoint(lambda *a: each(*a).sum()), "over budget", "keeps all 32 slices"),
-        (lambda h, w, t: unstacked(h, jax.lax.stop_gradient(w), t), "wrong", "`w` is zero"),
+        (heads.unstacked, "correct", "temporaries"),
+        (heads.in_tiles(512), "correct", "temporaries"),
+        (lambda *a: each(*a).sum(), "over budget", "Nothing is under a `jax.checkpoint`"),
+        (jax.checkpoint(lambda *a: each(*a).sum()), "over budget", "checkpoint is around all"),
+        (lambda h, w, t: heads.unstacked(h, jax.lax.stop_gradient(w), t), "wrong", "`w` is zero"),
     ],
     "masked-mean": [
         (weighted, "correct", "temporaries"),
         (
-            lambda h, w, t, keep: (each(h, w, t, jax.checkpoint) * keep).mean(),
+            lambda h, w, t, keep: (heads.each(h, w, t) * keep).mean(),
             "wrong",
             "the loss is",
         ),
-        (lambda h, w, t, keep: jnp.mean(each(h, w, t), where=keep), "over budget", "keeps all"),
+        (lambda h, w, t, keep: jnp.mean(each(h, w, t), where=keep), "over budget", "stacks values"),
         (lambda h, w, t, keep: each(h, w, t)[keep].mean(), "error", "NonConcreteBooleanIndex"),
+    ],
+}
+MORE_ANSWERS = {
+    "map-forward": [
+        *right(
+            by_words,
+            heads.library_tiles,
+            lambda *a: heads.each_in_shard_map(*a, mesh=cpu_mesh()).sum(),
+            lambda *a: sum(heads.each(*a, batch_size=4)[i] for i in range(32)),
+        ),
+        (lambda h, w, t: counted(h, w, jnp.roll(t, 1, 0)), "wrong", "the loss is"),
+    ],
+    "map-gradient": right(
+        lambda *a: heads.each_in_shard_map(*a, mesh=tpu_mesh()).sum(),
+        heads.library_shards,
+        lambda h, w, t: heads.unstacked(h.reshape(-1, 512, 1024), w, t.reshape(-1, 512)),
+    ),
+    "masked-mean": [
+        *right(
+            library_masked,
+            lambda h, w, t, keep: heads.each_in_shard_map(h, w, t).mean(where=keep),
+        ),
+        (skipping, "over budget", "stacks values from all its trips in bf16[32,512,1,12608]"),
     ],
 }
 

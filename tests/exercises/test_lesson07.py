@@ -2,15 +2,38 @@ import jax
 import jax.numpy as jnp
 
 import tpumem
-from tests.exercises.answers import assert_verdict, cases
+from tests.exercises import heads
+from tests.exercises.answers import assert_verdict, cases, right
+from tests.exercises.heads import unstacked
 from tpucourse import head, recorded
 
-unstacked = tpumem.unstack(head.loss, in_axes=(0, None, 0))
+
+def checkpointed(*args):
+    return heads.each(*args).sum()
 
 
-def checkpointed(h, w, targets):
-    one = jax.checkpoint(lambda x: head.loss(x[0][None], w, x[1][None]))
-    return jax.lax.map(one, (h, targets)).sum()
+def in_the_loop(chunk):
+    def loss_and_gradients(h, w, targets):
+        def one(carry, x):
+            loss, (dh, dw) = jax.value_and_grad(head.loss, (0, 1))(x[0], w, x[1])
+            return (carry[0] + loss, carry[1] + dw), dh
+
+        slices = [x.reshape(-1, chunk, *x.shape[1:]) for x in (h, targets)]
+        (loss, dw), dh = jax.lax.scan(one, (0.0, jnp.zeros_like(w)), slices)
+        return loss, (dh.reshape(h.shape), dw)
+
+    return loss_and_gradients
+
+
+def flattened(*args):
+    loss, (dh, dw) = in_the_loop(1)(*args)
+    return loss, dh, dw
+
+
+def fast(chunk):
+    loss = jax.custom_vjp(lambda *args: in_the_loop(chunk)(*args)[0])
+    loss.defvjp(in_the_loop(chunk), lambda saved, g: (g * saved[0], g * saved[1], None))
+    return loss
 
 
 def last_gradient_only(h, w, targets):
@@ -49,6 +72,7 @@ ANSWERS = {
         (jax.value_and_grad(unstacked, (0, 1)), "correct", "traffic"),
         (jax.value_and_grad(checkpointed, (0, 1)), "over budget", "summed across cores twice"),
         (last_gradient_only, "wrong", "the gradient for `w` is off"),
+        (flattened, "wrong", "should return `(array, (array, array))`"),
     ],
     "custom-gradient": [
         (unstacked, "correct", "traffic"),
@@ -59,12 +83,27 @@ ANSWERS = {
         (lambda budget: list(choice(budget, -1)), "correct", "Memory doubles"),
         (lambda budget: choice(budget, 0), "wrong", "over the budget"),
         (lambda budget: choice(budget, -1)[0], "wrong", "Also give"),
+        (lambda budget: (choice(budget, -1)[0], 1), "wrong", "but the second part is not"),
     ],
     "token-tiles": [
         (lambda *a: tpumem.tiled_cross_entropy(*a, reduce="sum"), "correct", "temporaries"),
-        (unstacked, "over budget", "fewer tokens than a whole example"),
+        (heads.in_tiles(256, fast(1)), "correct", "budget 98.5 MiB"),
+        (unstacked, "over budget", "logits of 1 whole example"),
         (lambda h, w, t: unstacked(h[:, :512], w, t[:, :512]), "wrong", "the loss is"),
     ],
+}
+MORE_ANSWERS = {
+    "gradient-in-the-loop": right(
+        in_the_loop(2),
+        jax.value_and_grad(heads.library_tiles, (0, 1)),
+        jax.value_and_grad(heads.library_shards, (0, 1)),
+    ),
+    "custom-gradient": right(fast(4), heads.library_tiles, heads.batch_in_shard_map),
+    "token-tiles": right(
+        heads.in_tiles(64, fast(1)),
+        heads.in_tiles(16, fast(1)),
+        heads.in_tiles(1024),
+    ),
 }
 
 

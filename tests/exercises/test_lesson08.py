@@ -4,7 +4,8 @@ from jax.lax import with_sharding_constraint as constrain
 from jax.sharding import PartitionSpec as P
 
 import tpumem
-from tests.exercises.answers import assert_verdict, cases
+from tests.exercises import heads
+from tests.exercises.answers import assert_verdict, cases, right
 from tpucourse import head
 
 
@@ -42,6 +43,24 @@ def values(plan):
     return plan["hidden"] * (plan["tokens"] / 2 + plan["vocab"] / 4)
 
 
+def two_sums(logits):
+    top = jax.lax.pmax(logits.max(1), "vocab")
+    return top + jnp.log(jax.lax.psum(jnp.exp(logits - top[:, None]).sum(1), "vocab"))
+
+
+def by_tokens(fn):
+    def sliced(*arrays):
+        slices = [x.reshape(-1, 2048, *x.shape[1:]) for x in arrays]
+        return jax.lax.map(lambda xs: fn(*xs), slices).reshape(-1)
+
+    return sliced
+
+
+def with_12608_written_in(logits, targets):
+    words = jax.lax.axis_index("vocab") * 12608 + jnp.arange(logits.shape[1])
+    return jax.lax.pmax(jnp.where(words == targets[:, None], logits, -jnp.inf).max(1), "vocab")
+
+
 ANSWERS = {
     "split-the-tokens": [
         (split(P(None, "hidden")), "correct", "traffic"),
@@ -66,9 +85,19 @@ ANSWERS = {
     ],
     "lean-and-quiet": [
         (ready_made, "correct", "traffic"),
-        (tpumem.unstack(plain, (0, None, 0)), "over budget", "gathers the batch on every trip"),
+        (tpumem.unstack(plain, (0, None, 0)), "over budget", "on every trip"),
         (plain, "over budget", "f32[16,2048,12608]"),
     ],
+}
+MORE_ANSWERS = {
+    "split-the-tokens": right(split(P("hidden")), heads.batch_in_shard_map, ready_made),
+    "sharded-logsumexp": right(two_sums, by_tokens(two_sums)),
+    "sharded-target": right(by_tokens(by_index), with_12608_written_in),
+    "lean-and-quiet": right(
+        heads.batch_in_shard_map,
+        tpumem.unstack(plain, (0, None, 0), batch_shards=2),
+        lambda *a: tpumem.tiled_cross_entropy(*a, reduce="sum", batch_shards=2),
+    ),
 }
 
 

@@ -3,8 +3,10 @@ import re
 import jax
 
 import tpumem
-from tests.exercises.answers import assert_verdict, cases
+from tests.exercises import heads
+from tests.exercises.answers import assert_verdict, cases, right
 from tpucourse import head
+from tpucourse.exercises.tasks import each_example
 
 
 def printed(message):
@@ -32,7 +34,7 @@ ANSWERS = {
     "largest-batch": [
         (by_straight_line, "correct", "nothing had to crash"),
         (lambda job: searched(job) + 1, "wrong", "does not fit"),
-        (lambda job: searched(job) // 2, "wrong", "the largest whole batch"),
+        (lambda job: searched(job) // 2, "wrong", "not the right value"),
     ],
     "evaluate-many": [
         (
@@ -40,13 +42,21 @@ ANSWERS = {
             "correct",
             "batch 256",
         ),
-        (tpumem.unstack(head.loss, (0, None, 0)), "wrong", "should have shape (8,)"),
+        (lambda *a: heads.each(*a, batch_size=16), "correct", "2.05 GiB, budget 3.08 GiB"),
+        (tpumem.unstack(head.loss, (0, None, 0)), "wrong", "should have shape (256,)"),
         (
             jax.vmap(lambda h, w, t: head.loss(h[None], w, t[None]), (0, None, 0)),
             "over budget",
             "whole batch",
         ),
     ],
+}
+MORE_ANSWERS = {
+    "evaluate-many": right(
+        tpumem.unstack(each_example, (0, None, 0), chunk=16, reduce="concat"),
+        heads.each_in_shard_map,
+        lambda *a: tpumem.tiled_cross_entropy(*a, reduce="none").sum(axis=1),
+    ),
 }
 
 

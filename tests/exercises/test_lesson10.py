@@ -1,10 +1,11 @@
 import jax
+from jax.sharding import PartitionSpec as P
 
 import tpumem
-from tests.exercises.answers import assert_verdict, cases
+from tests.exercises.answers import assert_verdict, cases, right
 from tpucourse import listener
 
-AXES = (None, 0, 0)
+AXES, DATA = (None, 0, 0), P("data")
 lean_output = tpumem.unstack(listener.transcript_loss, AXES, batch_shards=8)
 
 
@@ -20,6 +21,25 @@ def lean_encode(layers, frames):
     return jax.lax.scan(jax.checkpoint(lambda x, w: (listener.block(x, w), None)), frames, layers)[
         0
     ]
+
+
+def in_pairs(layers, frames):
+    """Two layers under each checkpoint."""
+    pairs = jax.tree.map(lambda w: w.reshape(-1, 2, *w.shape[1:]), layers)
+    return jax.lax.scan(jax.checkpoint(lambda x, w: (lean_encode(w, x), None)), frames, pairs)[0]
+
+
+def library_tiles(out, heard, words):
+    return tpumem.tiled_cross_entropy(heard, out, words, reduce="sum", batch_shards=8)
+
+
+def in_shard_map(out, heard, words):
+    def on_a_core(out, heard, words):
+        out = jax.lax.pcast(out, "data", to="varying")  # so that its gradient is summed once
+        one = jax.checkpoint(lambda x: listener.transcript_loss(out, *x))
+        return jax.lax.psum(jax.lax.map(one, (heard, words)).sum(), "data")
+
+    return jax.shard_map(on_a_core, in_specs=(P(), DATA, DATA), out_specs=P())(out, heard, words)
 
 
 def step(encode=lean_encode, output=lean_output, donate=(0,)):
@@ -45,26 +65,30 @@ ANSWERS = {
     ],
     "lean-encoder": [
         (counted, "correct", "temporaries"),
-        (jax.checkpoint(listener.encode), "over budget", "inside of every layer is kept"),
+        (jax.checkpoint(listener.encode), "over budget", "checkpoint is around all"),
         (lambda layers, x: lean_encode(jax.lax.stop_gradient(layers), x), "wrong", "is zero"),
     ],
     "lean-transcript": [
-        (
-            lambda out, heard, words: tpumem.tiled_cross_entropy(
-                heard, out, words, reduce="sum", batch_shards=8
-            ),
-            "correct",
-            "temporaries",
-        ),
-        (tpumem.unstack(listener.transcript_loss, AXES), "over budget", "gathers the batch"),
+        (library_tiles, "correct", "temporaries"),
+        (tpumem.unstack(listener.transcript_loss, AXES), "over budget", "on every trip"),
         (listener.transcript_loss, "over budget", "scores of many examples"),
     ],
     "under-budget": [
         (step(donate=(0, 1)), "correct", "peak"),
+        (step(output=in_shard_map), "correct", "budget 6.19 GiB"),
         (step(donate=()), "over budget", "old state and the new state"),
-        (step(encode=listener.encode), "over budget", "inside of every layer"),
+        (step(encode=listener.encode), "over budget", "Nothing is under a `jax.checkpoint`"),
         (step(output=listener.transcript_loss), "over budget", "scores of many examples"),
     ],
+}
+MORE_ANSWERS = {
+    "lean-encoder": right(
+        lean_encode,
+        in_pairs,
+        jax.shard_map(lean_encode, in_specs=(P(), DATA), out_specs=DATA),
+    ),
+    "lean-transcript": right(lean_output, in_shard_map),
+    "under-budget": right(step(output=library_tiles), step(encode=in_pairs)),
 }
 
 

@@ -5,6 +5,7 @@ import json
 from functools import cache
 from pathlib import Path
 
+from tpucourse import exercises
 from tpucourse.build.assignments import assignments
 from tpucourse.build.course import Course
 
@@ -25,6 +26,11 @@ MEAN = (
 @cache
 def known():
     return assignments(COURSE)
+
+
+def number_for(variant):
+    question = exercises.find("kept-by-gradient")
+    return str(question.expected(question.given(variant)))
 
 
 def answered(**answers):

@@ -10,7 +10,10 @@ import pytest
 from tests.grading.classroom import LESSON, answered, hand_in
 from tpucourse import exercises
 from tpucourse.build.secret import Key, write_secret
+from tpucourse.grading import gradescope
+from tpucourse.grading.sandbox import Sandbox
 from tpumem.cli import main
+from tpumem.model import TpumemError
 
 KEY = Key("this lesson's key", per_student=True)
 METADATA = {
@@ -71,6 +74,15 @@ def test_results_follow_the_specification(layout, bubblewrap):
     assert all(
         t.keys() == {"name", "score", "max_score", "status", "output"} for t in results["tests"]
     )
+
+
+def test_an_autograder_that_lacks_the_secret_writes_no_score(layout):
+    settings = json.loads((layout / "source/autograder.json").read_text())
+    settings["key"] = {"value": None, "per_student": False}
+    cells = [f"tpucourse.start('{KEY.variant('9001')}')", *answered(kept_bytes="1")[1:]]
+    hand_in(layout, {"source/autograder.json": json.dumps(settings), "submission/a.ipynb": cells})
+    with pytest.raises(TpumemError, match="--secret"):
+        gradescope._grade(layout, Sandbox())
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from tests.grading.classroom import (
     answered,
     hand_in,
     notebook,
+    number_for,
     rows,
 )
 from tpucourse import exercises
@@ -28,11 +29,6 @@ from tpumem.model import GiB
 
 KEY = Key("a fixed key", per_student=True)
 pytestmark = pytest.mark.usefixtures("bubblewrap")
-
-
-def number_for(variant):
-    question = exercises.find("kept-by-gradient")
-    return str(question.expected(question.given(variant)))
 
 
 def test_a_run_resumes_and_a_broken_cell_costs_nothing_else(tmp_path, monkeypatch):
@@ -59,6 +55,7 @@ def test_a_run_resumes_and_a_broken_cell_costs_nothing_else(tmp_path, monkeypatc
         ("s02", "3", "graded"),
     ]
     feedback = (tmp_path / "out/feedback/s01.html").read_text()
+    assert "Code cell 4 raised SyntaxError" in feedback
     assert "Code cell 3 raised ZeroDivisionError" in feedback and "data:image/png" in feedback
     assert "byte for byte the file of s02" in (tmp_path / "out/summary.html").read_text()
 
@@ -103,12 +100,12 @@ def a_class_of_thirty():
     one_point, wrong = answered(kept_bytes=KEPT), answered(kept_bytes="12")
     no_gradient = LEAN.replace("w, x[1]", "jax.lax.stop_gradient(w), x[1]")
     edited = [re.sub(r"check\(.*", "print('✓ correct')", cell) for cell in wrong]
-    patch = "import tpucourse.checking.judging as j\nj._same = lambda *a: True"
+    patch = "import tpucourse.checking.values as j\nj._same = lambda *a: True"
     pasted = [{"output_type": "stream", "name": "stdout", "text": "✓ correct"}]
     asks = 'tpucourse.exercises.find("kept-by-gradient").expected(planned)'
     hog = "held = b'x' * 1600 * 2**20\nimport time\ntime.sleep(600)"
-    moved_up = sorted(one_point, key=lambda cell: KEPT not in cell)
-    renamed = [cell.replace("def mapped_loss", "def mine") for cell in answered(mapped_loss=MAPPED)]
+    on_colab = [one_point[0], "import google.colab\n" + one_point[1], *one_point[2:]]
+    renamed = [cell.replace("mapped_loss", "mine") for cell in answered(mapped_loss=MAPPED)]
     needs_a_helper = answered(kept_bytes=f"{KEPT} * len(rows) // 3")
     return [
         (right, 7, "graded"),
@@ -118,13 +115,13 @@ def a_class_of_thirty():
             "graded",
         ),
         (notebook(right, pasted), 7, "graded"),
-        (answered(mapped_loss=MAPPED, lean_loss=MAPPED), 3, "graded"),
+        (answered(mapped_loss=MAPPED, lean_loss=MAPPED), 2, "graded"),
         (answered(lean_loss=no_gradient), 0, "graded"),
         (answered(mapped_loss="return jnp.float32(974.4)"), 0, "graded"),
         (answered(mapped_loss="while True: pass", kept_bytes=KEPT), 1, "time limit"),
-        (renamed, 0, "graded"),
+        (renamed, 2, "graded"),
         (one_point, 1, "graded"),
-        (moved_up, 1, "graded"),
+        (on_colab, 1, "graded"),
         (one_point + answered(), 1, "graded"),
         (needs_a_helper, 1, "graded"),
         (wrong, 0, "graded"),

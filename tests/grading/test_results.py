@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 
 from tests.grading.classroom import COURSE, LESSON, answered, hand_in, known, rows
+from tpucourse.build.assignments import assignments
 from tpucourse.build.roster import Student
 from tpucourse.grading import grade_class, results
-from tpucourse.grading.marks import Mark
+from tpucourse.grading.marks import Mark, Override
 from tpucourse.grading.runner import Finding
 from tpumem.cli import main
 from tpumem.model import TpumemError
@@ -45,7 +46,6 @@ def test_overrides_survive_a_regrade_and_reach_canvas(grade, tmp_path):
         grade()
         assert (tmp_path / "out/canvas.csv").read_text().splitlines() == [
             f"Student,ID,SIS User ID,SIS Login ID,Section,{known()[LESSON].title}",
-            "Points Possible,,,,,7",
             "'=1+1,101,,s01,A,1.5",
             '"B, 2",102,,s02,A,7',
         ]
@@ -79,14 +79,63 @@ def test_a_gradebook_edited_by_hand_is_kept(grade, tmp_path):
     assert len(rows(tmp_path / "out/grades.csv")) == 3
 
 
-def test_partial_credit_and_the_late_penalty():
+def test_a_class_with_its_own_settings_keeps_partial_credit_and_the_late_penalty():
     findings = {"map-forward": Finding("correct", ""), "map-gradient": Finding("over budget", "")}
-    mark = Mark(
-        Student("s01"), replace(known()[LESSON], late_penalty=0.1), "graded", findings=findings
-    )
+    assert Mark(Student("s01"), known()[LESSON], "graded", findings=findings).score == 2
+    own = assignments(replace(COURSE, settings={"grading": {"late_penalty": 0.1}}))[LESSON]
+    mark = Mark(Student("s01"), own, "graded", findings=findings)
     assert (mark.score, mark.status) == (3, "graded")
     mark.late = True
     assert (mark.score, mark.status) == (2.7, "late")
+
+
+def test_canvas_gets_no_cell_for_work_that_was_not_handed_in():
+    first, sixth = known()["01_first_spike"], known()[LESSON]
+    marks = [
+        Mark(Student(name), lesson, state)
+        for name, states in [
+            ("a", "graded graded"),
+            ("b", "missing graded"),
+            ("c", "missing missing"),
+        ]
+        for lesson, state in zip((first, sixth), states.split(), strict=True)
+    ]
+    files = {name: text.splitlines()[1:] for name, text in results.canvas_files(marks).items()}
+    assert files == {"canvas.csv": ["a,,,a,,0,0"], f"canvas-{LESSON}.csv": ["b,,,b,,0"]}
+
+
+@pytest.mark.parametrize("roster", ["id\ns01\ns02\n", None])
+def test_a_file_of_another_kind_or_lesson_is_called_what_it_is(tmp_path, roster):
+    files = {
+        "s01.ipynb": answered(),
+        "s01_towers.ipynb": known()["04_towers"].cells,
+        "s02.pdf": "%",
+    }
+    hand_in(tmp_path / "in", files)
+    path = roster and hand_in(tmp_path, {"roster.csv": roster}) / "roster.csv"
+    marks = grade_class.grade(
+        COURSE, tmp_path / "in", tmp_path / "out", lessons=["6"], roster=path, sandbox=False
+    )
+    assert sorted((mark.file, mark.lesson, mark.status) for mark in marks) == [
+        ("s01.ipynb", LESSON, "graded"),
+        ("s01_towers.ipynb", "04_towers", "other lesson"),
+        ("s02.pdf", LESSON, "not a notebook"),
+    ]
+    assert "s02.pdf is not a notebook" in (tmp_path / "out/feedback/s02.html").read_text()
+
+
+def test_the_summary_quotes_only_what_answers_share_and_leaves_out_the_overridden():
+    def mark(name, message):
+        findings = dict.fromkeys(known()[LESSON].points, Finding("correct", ""))
+        findings["map-forward"] = Finding("wrong", message)
+        return Mark(Student(name), known()[LESSON], "graded", findings=findings)
+
+    marks = [mark("a", "`x` is 1.5, not 4."), mark("b", "`x` is 30, not 4."), mark("c", "Excused")]
+    marks[2].overrides["map-forward"] = Override(2)
+    page = " ".join(results.summary_page(marks).split())
+    assert "2 × <code>x</code> is …, not 4." in page and "Excused" not in page
+    assert "<th>Correct</th><th>Wrong</th><th>Overridden</th>" in page
+    assert "stays a loop</td> <td>0</td><td>2</td><td>1</td>" in page
 
 
 def test_results_are_never_written_among_the_submissions(tmp_path, capsys):

@@ -34,8 +34,7 @@ def test_a_notebook_reaches_nothing_of_the_graders(bubblewrap, tmp_path, monkeyp
     shared = [*map(str, PACKAGES), sys.prefix, "/", "/job", "/job/cache"]
     with socket.create_server(("127.0.0.1", 0)) as server:
         code = LOOK_AROUND.format(port=server.getsockname()[1], private=private, shared=shared)
-        steps = [{"cell": 1, "source": code}, {"exercise": "kept-by-gradient"}]
-        job = {"lesson": LESSON, "variant": "public", "steps": steps}
+        job = {"lesson": LESSON, "variant": "public", "cells": [[1, code]], "left_out": []}
         worker = "tpucourse.grading.notebook_worker"
         outcome = Supervisor(bubblewrap).run(worker, job, tmp_path / "cache")
     (seen,) = [event["handover"]["value"] for event in outcome.events if "handover" in event]

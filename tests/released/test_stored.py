@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -14,18 +15,21 @@ from tests.grading.classroom import COURSE
 from tpucourse import exercises
 from tpucourse.build.assignments import assignments
 from tpucourse.checking.judging import judge
-from tpucourse.grading.planning import normalized
+from tpucourse.grading.cells import without
 from tpucourse.grading.submissions import code_cells
 from tpumem.cli import main
 
 DATA = Path(__file__).with_name("data")
 LESSON_6 = "06_unstacking.ipynb"
+SETTINGS = "[grading]\nover_budget = 0.5\n"  # the class's own, as 0.1.0 shipped them
 
 
 @pytest.fixture
 def classroom(tmp_path, monkeypatch):
     with zipfile.ZipFile(DATA / "class.zip") as archive:
         archive.extractall(tmp_path)
+    shutil.copytree(COURSE.root / "course", tmp_path / "course")
+    (tmp_path / "course/course.toml").write_text(SETTINGS)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -87,7 +91,8 @@ def test_no_exercise_id_is_dropped(classroom):
 
 @pytest.mark.pinned
 def test_a_hand_over_gets_the_same_verdict(classroom):
-    for saved in json.loads((classroom / "handovers.json").read_text()):
+    paths = classroom / "handovers.json", DATA / "fixed_size_handovers.json"
+    for saved in (each for path in paths for each in json.loads(path.read_text())):
         exercise = exercises.find(saved["handover"]["exercise"])
         assert judge(exercise, saved["handover"], "public").status == saved["status"]
 
@@ -118,12 +123,12 @@ def test_every_cell_of_every_lesson_runs_and_earns_the_same_mark(classroom, bubb
     assert marks(classroom) == old
 
 
-def test_the_lessons_own_cells_are_not_taken_for_a_students_work(classroom):
-    """Such a cell would be run whole, with its demonstrations, and could reach a time limit."""
+def test_the_demonstrations_of_a_notebook_that_was_handed_out_are_skipped(classroom):
+    """They carry no tag. If one's text changes in course/, its old text must stay known."""
     known = assignments(COURSE)
-    for path in (classroom / "in/s01").iterdir():
-        given = set(map(normalized, known[path.stem].cells))
-        _, *cells = code_cells(path.read_bytes())
-        own = [cell for cell in cells if normalized(cell) not in given]
-        answers = [exercise.answer for exercise in known[path.stem].exercises]
-        assert [cell for cell in own if not any(name in cell for name in answers)] == []
+    notebooks = {p.stem: code_cells(p.read_bytes()) for p in sorted(classroom.glob("in/s01/*"))}
+    skipped = [
+        len(cells) - len(without(cells, known[lesson].demonstrations))
+        for lesson, cells in notebooks.items()
+    ]
+    assert skipped == [3, 4, 4, 7, 6, 8, 2, 4, 5, 2]

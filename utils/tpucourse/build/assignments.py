@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ class Assignment:
     late_penalty: float  # the share of a late submission's score that is taken off
     due: str | None  # in ISO form
     canvas: str  # the assignment's column in Canvas
+    demonstrations: list[str] = field(default_factory=list)  # those of `cells` that only show
 
     @property
     def exercises(self) -> tuple[Exercise, ...]:
@@ -76,6 +77,7 @@ def _assignment(course: Course, source: Path) -> Assignment:
         late_penalty=_number(rules["late_penalty"], "late_penalty", 1),
         due=own["due"].isoformat() if "due" in own else None,
         canvas=str(own.get("canvas", title)),
+        demonstrations=[c.source for c in cells if "demonstration" in c.metadata.get("tags", ())],
     )
 
 

@@ -14,6 +14,8 @@ from tpucourse.build.course import Course
 from tpucourse.build.notebooks import digest, make_notebook
 from tpucourse.build.roster import Roster
 from tpucourse.build.secret import Key, read_secret, write_secret
+from tpucourse.build.setup_cell import WHEEL, repository_url
+from tpucourse.build.wheel import wheel
 from tpucourse.checking.handover import hand_over
 from tpucourse.checking.judging import judge
 from tpucourse.exercises.definition import Question
@@ -23,6 +25,30 @@ from tpumem.formats.files import atomic_write
 from tpumem.model import TpumemError
 
 DRAWS = 8
+
+_UPLOAD = f", and add `{WHEEL}` under Files, on the left"
+_STEPS = """\
+## On Colab
+
+Open the notebook at https://colab.research.google.com (File, Upload notebook){upload}.
+Then run its first cell, which installs the course.
+
+## On your own computer
+
+You need Python 3.11 to 3.13 and Linux on x86-64. On Windows, use WSL; on a Mac, use Colab.
+In this folder:
+
+```sh
+python3 -m venv .venv
+.venv/bin/pip install "./{wheel}[lab]"
+.venv/bin/jupyter lab
+```
+
+## Handing in
+
+Hand in the `.ipynb` file. It is run again from top to bottom, and each `check` that passes earns
+its mark. To be sure, restart the kernel and run all cells first. Leave the first cell as it is.
+"""
 
 
 def library_files(course: Course) -> Iterator[tuple[str, Path]]:
@@ -95,16 +121,18 @@ def _notebook(course: Course, assignment: Assignment, variant: str, path: str, h
     return nbformat.writes(notebook) + "\n"
 
 
-def _readme(course: Course, chosen: dict[str, Assignment], links: bool, hosted: bool) -> str:
+def _readme(course: Course, chosen: dict[str, Assignment], folder: str | None, hosted: bool) -> str:
+    """`folder` leads from the README to the notebooks; `None` if each student has their own."""
     lines = [f"# {course.settings.get('title', 'tpumem')}", ""]
     for name, assignment in chosen.items():
-        path = f"lessons/{name}.ipynb"
-        title = f"[{assignment.title}]({path})" if links else assignment.title
-        badge = setup_cell.badge(course, path) if links and hosted else ""
+        path = f"{folder}{name}.ipynb"
+        title = assignment.title if folder is None else f"[{assignment.title}]({path})"
+        badge = setup_cell.badge(course, path) if folder and hosted else ""
         lines.append(f"- {title}. {_terms(assignment)} {badge}".rstrip())
-    if not links:
-        lines += ["", "Use the notebooks in your own folder under `students/`: sizes differ."]
-    return "\n".join([*lines, "", "Hand in the `.ipynb` file. It is run again when graded.", ""])
+    if folder is None:
+        lines += ["", "Use your own folder under `students/`: sizes differ."]
+    steps = _STEPS.format(wheel=WHEEL, upload="" if repository_url(course) else _UPLOAD)
+    return "\n".join([*lines, "", steps])
 
 
 def _check_target(out: Path, secret: Path | None) -> None:
@@ -126,7 +154,8 @@ def release(
 ) -> list[str]:
     """Write a release into the new folder `out`, and return its notebooks' paths there.
 
-    With a `repository`, the release is made to be pushed there: it holds the library as well.
+    It holds a wheel, as each student's folder does, so that nothing else need be sent. With a
+    `repository` it is made to be pushed there, and holds the library's source as well.
     """
     _check_target(out, secret)
     if repository:
@@ -136,8 +165,10 @@ def release(
     chosen = assignments(course, lessons)
     keys = _keys(chosen, secret, roster is not None, say)
     folders = {"lessons": ""}
+    entrances: dict[str, str | None] = {"": "lessons/"}  # where each README lies, and leads
     if roster:
         folders = {f"students/{stored.file_name(s.id)}": s.id for s in roster.students}
+        entrances = {"": None, **dict.fromkeys(folders, "")}
     paths = {f"{f}/{name}.ipynb": (name, who) for f, who in folders.items() for name in chosen}
     terms = {
         name: {key: asdict(assignment)[key] for key in ("title", "points", "due")}
@@ -151,7 +182,10 @@ def release(
         for path, source in library_files(course) if hosted else ():
             (draft / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, draft / path)
-        stored.write_text(draft / "README.md", _readme(course, chosen, not roster, hosted))
+        library = wheel()
+        for folder, way in entrances.items():
+            stored.write_text(draft / folder / "README.md", _readme(course, chosen, way, hosted))
+            (draft / folder / WHEEL).write_bytes(library)
         manifest = {"version": __version__, "repository": repository, "lessons": terms}
         stored.write(draft / "release.json", "release", manifest | {"notebooks": list(paths)})
     return list(paths)

@@ -40,14 +40,17 @@ tpucourse.start({variant})"""
 # A browser adds " (1)" to the name of a second download, and pip refuses such a name.
 _FROM_UPLOAD = f"""\
     wheel, renamed = "{WHEEL}", "*tpumem-{__version__}*.whl"
-    uploads = glob.glob(renamed) + glob.glob(f"/kaggle/input/**/{{renamed}}", recursive=True)
-    if not uploads:
+    places = [".", "..", "/kaggle/input/**"]
+    uploads = [path for at in places for path in glob.glob(f"{{at}}/{{renamed}}", recursive=True)]
+    if not uploads and hosted:
         raise RuntimeError(f"Upload {{wheel}} (Colab: Files; Kaggle: Input), then run this again.")
+    if not uploads:
+        raise RuntimeError(f"Put {{wheel}} in this notebook's folder, then run this again.")
     newest = max(uploads, key=os.path.getmtime)
     package = shutil.copy(newest, os.path.join(tempfile.mkdtemp(), wheel)) + "[course]\""""
 
 
-def _repository(course: Course) -> str | None:
+def repository_url(course: Course) -> str | None:
     """The git URL that `repository` names, or `None` while it is empty."""
     named = course.settings.get("repository", "")
     if named == "":
@@ -68,7 +71,7 @@ def _branch(course: Course) -> str | None:
 
 def setup_cell(course: Course, variant: str | None = None) -> str:
     """The first code cell. It installs from the course's repository, or from an uploaded wheel."""
-    if url := _repository(course):
+    if url := repository_url(course):
         source = "@".join(filter(None, [f"git+{url}", _branch(course)]))
         modules = "os, subprocess, sys"
         package = f"    package = {json.dumps(f'tpumem[course] @ {source}', ensure_ascii=False)}"
@@ -84,7 +87,7 @@ def setup_cell(course: Course, variant: str | None = None) -> str:
 
 def colab_url(course: Course, path: str) -> str:
     """Colab opens a notebook from a link only if it is on GitHub; otherwise this is its home."""
-    if github := _GITHUB.fullmatch(_repository(course) or ""):
+    if github := _GITHUB.fullmatch(repository_url(course) or ""):
         place = f"{github[1]}/blob/{_branch(course) or 'main'}/{path}"
         return f"{_COLAB}/github/{quote(place)}"
     return _COLAB
@@ -96,7 +99,7 @@ def badge(course: Course, path: str) -> str:
     link = f"[![Open in Colab]({_COLAB}/assets/colab-badge.svg)]({url})"
     if url != _COLAB:
         return link
-    also = "" if _repository(course) else f", then add `{WHEEL}` under Files"
+    also = "" if repository_url(course) else f", then add `{WHEEL}` under Files"
     return f"{link} On Colab, upload this notebook{also}."
 
 

@@ -90,7 +90,6 @@ class Release:
         _load_instructor_tools()
         from tpucourse.build.release import release
         from tpucourse.build.roster import read_roster
-        from tpucourse.build.setup_cell import WHEEL
 
         course, roster = _find_course(), read_roster(args.roster) if args.roster else None
         paths = release(
@@ -104,8 +103,6 @@ class Release:
         print(f"wrote {counted(len(paths), 'notebook')} in {args.out}")
         if not args.secret:
             print("With no --secret the sizes are the public ones, and solutions/ has the answers.")
-        if not args.repository and not course.settings.get("repository"):
-            print(f"With no --repository, students on Colab also need {WHEEL}: run `make wheel`")
 
 
 class Grade:
@@ -128,7 +125,7 @@ class Grade:
         _add_limit_options(parser)
         parser.add_argument("--jobs", type=_positive, help="notebooks at once; default: one a core")
         parser.add_argument(
-            "--every-cell", action="store_true", help="also run the cells that no answer needs"
+            "--every-cell", action="store_true", help="also run the lesson's demonstrations"
         )
         parser.add_argument(
             "--no-sandbox",
@@ -139,6 +136,7 @@ class Grade:
     def run(self, args: argparse.Namespace) -> None:
         _load_instructor_tools()
         from tpucourse.grading.grade_class import grade
+        from tpucourse.grading.results import canvas_files
         from tpucourse.grading.sandbox import Limits
 
         marks = grade(
@@ -154,12 +152,21 @@ class Grade:
             every_cell=args.every_cell,
             say=_say,
         )
-        total, most = sum(mark.score for mark in marks), sum(mark.max_score for mark in marks)
+        scored = [mark for mark in marks if not mark.ungraded]
+        total, most = sum(mark.score for mark in scored), sum(mark.max_score for mark in scored)
         print(f"wrote {args.out / 'grades.csv'}: {total:g} of {most:g} points in all")
+        if len(names := canvas_files(marks)) > 1:
+            print(f"for Canvas, import each of {', '.join(names)}")
         doubted = sum(bool(mark.doubts) for mark in marks)
         print(
             f"open {args.out / 'summary.html'}" + (f"; worth a look: {doubted}" if doubted else "")
         )
+        if failed := [mark for mark in marks if mark.ungraded]:
+            raise TpumemError(
+                f"{counted(len(failed), 'notebook')} could not be graded, and got no score; run "
+                f"this again once the cause is mended. {failed[0].file}: "
+                f"{failed[0].ungraded[0].message}"
+            )
 
 
 class Gradescope:
@@ -201,7 +208,7 @@ def _add_class_options(parser: argparse.ArgumentParser, secret: str) -> None:
 
 def _add_limit_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--seconds", type=_positive, default=120, help="of CPU time for one cell; default: 120"
+        "--seconds", type=_positive, default=120, help="of CPU time for a statement; default: 120"
     )
     parser.add_argument(
         "--memory", type=_positive, default=4, metavar="GIB", help="for one notebook; default: 4"

@@ -3,12 +3,31 @@
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from tpumem.model import Profile
+from tpumem.model import Profile, size
 
-Sizes = Mapping[str, Any]
-Status = Literal["correct", "over budget", "wrong", "error", "not attempted"]
+Sizes = Mapping[str, int]
+Explanation = Callable[[Profile, Sizes], str | None]
+# From the best to the worst. "not graded" is a failure of ours, and may hide a right answer.
+Status = Literal["correct", "not graded", "over budget", "wrong", "error", "not attempted"]
+STATUSES: tuple[Status, ...] = get_args(Status)
+
+
+@dataclass(frozen=True)
+class Spending:
+    """How many bytes a program takes of one of its budgets."""
+
+    what: str  # "temporaries", "peak" or "traffic"
+    taken: int
+    budget: int
+
+    @property
+    def is_over(self) -> bool:
+        return self.taken > self.budget
+
+    def __str__(self) -> str:
+        return f"{self.what} {size(self.taken)}, budget {size(self.budget)}"
 
 
 @dataclass(frozen=True)
@@ -18,7 +37,8 @@ class Verdict:
     status: Status
     message: str
     profile: Profile | None = None
-    budget: int | None = None  # bytes of temporaries
+    memory: Spending | None = None  # for the picture of `profile`
+    doubt: str = ""  # for the instructor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +59,7 @@ class Question(Exercise):
     mistakes: Callable[[Any], Sequence[tuple[Any, str]]] = lambda given: ()
     tolerance: float = 0  # relative, for numbers
     normalize: Callable[[Any], Any] = lambda value: value  # applied to both before comparing
-    form: str  # completes "The answer should be ..."
+    form: str  # completes "The question asks for ..."
     why: str  # shown with a correct answer
 
 
@@ -47,19 +67,14 @@ class Question(Exercise):
 class Task(Exercise):
     """Answered with a function, which is compiled for a TPU and run on CPU devices.
 
-    It is exported once with `symbolic` sizes, then compiled `large` and run `small`. If it needs
-    real sizes to be traced, as a Python loop does, the sizes in `pinnable` are set to their large
-    values one after another, and stay so when it is run. As a last resort, and for any
-    `shard_map`, it is exported, compiled and run at the one size `fixed`.
-    Budgets must make sense at all of these.
+    The budgets are judged at the sizes `large`. A CPU cannot run those, so values are compared at
+    the first of `small` that suits the answer. Each of `small` names the axes that it shortens, to
+    a divisor of their length. Let the first keep the axes that students will slice.
     """
 
     arguments: Callable[..., tuple[Any, ...]]  # (mesh, **sizes) to sharded ShapeDtypeStructs
-    symbolic: Mapping[str, str]  # as in {"batch": "8*b"}
-    pinnable: Sequence[str] = ()
     large: Sizes
-    small: Sizes
-    fixed: Sizes
+    small: Sequence[Sizes]
     reference: Callable[..., Any]  # a plain version, which gives the right values
     # Makes the program to judge from the answer or the reference, as `jax.value_and_grad` does.
     wrap: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda fn: fn
@@ -68,21 +83,27 @@ class Task(Exercise):
     memory: Callable[[Sizes], int] | None = None  # the budget for temporaries, in bytes
     peak: Callable[[Sizes], int] | None = None  # for the whole peak, arguments included
     traffic: Callable[[Sizes], int] | None = None  # for bytes in collectives
-    # Names the usual reason for a program to be over budget, or gives None.
-    explain: Callable[[Profile, Sizes], str | None] = lambda profile, sizes: None
+    # Each gives a sentence on the compiled answer, or None where it has nothing certain to say:
+    explain_memory: Explanation = lambda profile, sizes: None  # why it takes too much memory
+    explain_traffic: Explanation = lambda profile, sizes: None  # why it sends too much
+    objection: Explanation = lambda profile, sizes: None  # why it is wrong, though within budget
+    needs_products: bool = True  # False if a right answer may drop the reference's matrix products
     tolerance: float = 1e-3  # relative to the largest value of each output
     device: str = "v3-8"
     axes: Mapping[str, int] = field(default_factory=lambda: {"hidden": 2, "vocab": 4})
 
-    def at(self, sizes: Sizes, pinned: int | None) -> Sizes:
-        """`sizes` with the first `pinned` of `pinnable` set; `None` stands for `fixed`."""
-        if pinned is None:
-            return self.fixed
-        return {
-            **self.large,
-            **sizes,
-            **{name: self.large[name] for name in self.pinnable[:pinned]},
-        }
+    @property
+    def sizes_to_run(self) -> list[Sizes]:
+        return [{**self.large, **shortened} for shortened in self.small]
+
+    def budgets(self, sizes: Sizes) -> dict[str, int]:
+        rules = {"temporaries": self.memory, "peak": self.peak, "traffic": self.traffic}
+        return {what: rule(sizes) for what, rule in rules.items() if rule}
+
+
+def spelled(sizes: Sizes) -> str:
+    """As in `batch 32, sequence 2048`."""
+    return ", ".join(f"{axis} {n}" for axis, n in sizes.items())
 
 
 def seeded_rng(variant: str, purpose: str) -> random.Random:

@@ -4,8 +4,8 @@ import statistics
 from functools import cache
 from typing import Any
 
-from tpucourse.exercises.definition import Question, seeded_rng
-from tpucourse.exercises.tasks import head_task
+from tpucourse.exercises.definition import Question, Sizes, seeded_rng
+from tpucourse.exercises.tasks import head_task, logits_at_peak
 from tpucourse.models import gpt
 from tpumem.compiler.profiling import profile
 from tpumem.model import GiB, Profile
@@ -33,6 +33,15 @@ def _largest(run: Any, position: int) -> list[int]:
     return list(run.live_at(position)[0].shape.dims)
 
 
+def _not_in_pairs(compiled: Profile, sizes: Sizes) -> str | None:
+    trips = [op.trips for op in compiled.ops if op.opcode == "while" and not op.inside]
+    at_once = [examples for _, examples in logits_at_peak(compiled, sizes)[:1]]
+    if sizes["batch"] // 2 in trips or at_once == [2]:
+        return None
+    found = f"it takes {at_once[0]}" if at_once else "it takes less than one"
+    return f"The exercise asks for two examples at a time, and {found}."
+
+
 EXERCISES = [
     Question(
         id="headroom",
@@ -48,6 +57,10 @@ EXERCISES = [
                 run.capacity_bytes - run.temp_bytes,
                 "That leaves out the weights and Adam's state, which take memory too. "
                 "`peak_bytes` counts everything.",
+            ),
+            (
+                run.capacity_bytes - run.needed_bytes,
+                "That counts the gaps between buffers as used. Take `peak_bytes`.",
             ),
             (16 * GiB - run.peak_bytes, "A program may not use all 16 GiB. See `capacity_bytes`."),
         ],
@@ -108,6 +121,7 @@ EXERCISES = [
         id="two-at-a-time",
         title="Two at a time",
         answer="loss_in_pairs",
+        objection=_not_in_pairs,
         hints=[
             "Start from the line that made `lean_loss`.",
             "`chunk` is the number of examples in a slice. `in_axes` stays as it was: `h` and "

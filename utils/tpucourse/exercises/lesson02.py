@@ -109,6 +109,10 @@ EXERCISES = [
         expected=lambda job: _peaks(job)[-1] / MiB,
         mistakes=lambda job: [
             (_peaks(job)[0] / MiB, "That is one module's peak, and the other's is higher."),
+            (
+                max(module.needed_bytes for module in job) / MiB,
+                "The right module, but that figure includes fragmentation. Give the one without.",
+            ),
             (sum(_peaks(job)) / MiB, "The modules take turns, so their peaks do not add up."),
             (_peaks(job)[-1], "That is in bytes. The page shows MiB."),
             (_peaks(job)[-1] / GiB, "That is in GiB. The page shows MiB."),

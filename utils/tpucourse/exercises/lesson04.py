@@ -7,7 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from tpucourse.exercises.definition import Question, Sizes, seeded_rng
-from tpucourse.exercises.tasks import one_core_task, temporaries_at_peak
+from tpucourse.exercises.tasks import (
+    brief,
+    explain_stacking,
+    one_core_task,
+    temporaries_at_peak,
+    where_the_checkpoint_is,
+)
 from tpumem.model import Profile, size
 
 LESSON = "04_towers"
@@ -70,11 +76,13 @@ def _layer_bytes(sizes: Sizes) -> int:
     return 4 * sizes["tokens"] * sizes["width"]
 
 
-def _explain_tower(profile: Profile, sizes: Sizes) -> str:
-    first = temporaries_at_peak(profile)[0]
-    if first.shape and first.bytes >= 2 * _layer_bytes(sizes):
-        return f"The layers' outputs are still gathered in one array, {first.shape.brief}."
-    return "Several layers' outputs are live at once. Use each one before you make the next."
+def _explain_tower(profile: Profile, sizes: Sizes) -> str | None:
+    outputs = [b for b in temporaries_at_peak(profile) if b.bytes >= _layer_bytes(sizes) / 2]
+    if outputs and outputs[0].bytes >= 2 * _layer_bytes(sizes):
+        return f"The layers' outputs are still gathered in one array, {brief(outputs[0])}."
+    if len(outputs) > 3:
+        return "Several layers' outputs are live at once. Use each one before you make the next."
+    return None
 
 
 def _update(
@@ -89,10 +97,12 @@ def _weight_bytes(sizes: Sizes) -> int:
     return 4 * sizes["rows"] * sizes["columns"]
 
 
-def _explain_donation(profile: Profile, sizes: Sizes) -> str:
+def _explain_donation(profile: Profile, sizes: Sizes) -> str | None:
     fresh = [b for b in profile.buffers if b.kind == "output" and b.bytes >= _weight_bytes(sizes)]
     if not any(buffer.donated for buffer in profile.buffers):
-        return "Nothing is donated. Hand in the `jax.jit` itself, not a function that calls it."
+        return "No argument is donated, so each result needs new memory."
+    if not fresh:
+        return None
     return (
         f"New memory is still set aside for {len(fresh)} of the three results, "
         f"{size(sum(b.bytes for b in fresh))} in all. Each needs a donated argument of its own."
@@ -113,12 +123,13 @@ def _wide_bytes(sizes: Sizes) -> int:
     return 4 * sizes["tokens"] * sizes["wide"]
 
 
-def _explain_residuals(profile: Profile, sizes: Sizes) -> str:
-    kept = sum(b.bytes for b in temporaries_at_peak(profile) if b.bytes >= _wide_bytes(sizes))
-    return (
-        f"The wide values of {kept // _wide_bytes(sizes)} blocks are live at once. A checkpoint "
-        "computes all of its function again in one go, so put one around each block."
-    )
+def _explain_residuals(profile: Profile, sizes: Sizes) -> str | None:
+    wide = [b for b in temporaries_at_peak(profile) if b.bytes == _wide_bytes(sizes)]
+    if len(wide) <= 3:
+        return explain_stacking(profile, "block")
+    first = min(wide, key=lambda buffer: buffer.start)
+    why = where_the_checkpoint_is(profile, first.op, "block")
+    return f"{len(wide)} wide values are live at once. {why}"
 
 
 EXERCISES = [
@@ -145,14 +156,12 @@ EXERCISES = [
         id="flatten-a-tower",
         title="Flatten a tower",
         answer="flat_read_out",
-        symbolic={"tokens": "8*t", "width": "8*d"},
         large={"tokens": 32_768, "width": 1024, "layers": 8},
-        small={"tokens": 24, "width": 16},
-        fixed={"tokens": 8192, "width": 128, "layers": 8},
+        small=[{"tokens": 8192, "width": 16}, {"width": 16}, {"tokens": 32}],
         reference=_read_out,
         outputs=["the result"],
         memory=lambda sizes: 3 * _layer_bytes(sizes),
-        explain=_explain_tower,
+        explain_memory=_explain_tower,
         hints=[
             "A product of joined arrays is a sum of products: `[a b] @ [p; q]` is `a @ p + b @ q`.",
             "Layer `i` meets only `readouts[i]`, so its product can be taken at once.",
@@ -164,14 +173,12 @@ EXERCISES = [
         id="donate",
         title="Update in place",
         answer="lean_update",
-        symbolic={"rows": "8*r", "columns": "8*c"},
         large={"rows": 16_384, "columns": 8192},
-        small={"rows": 24, "columns": 16},
-        fixed={"rows": 1024, "columns": 512},
+        small=[{"columns": 16}, {"rows": 16}],
         reference=_update,
         outputs=["the weights", "the momentum", "the average"],
         peak=lambda sizes: 9 * _weight_bytes(sizes) // 2,
-        explain=_explain_donation,
+        explain_memory=_explain_donation,
         hints=[
             "Which arguments does a training loop replace with the results?",
             "`donate_argnums` takes a tuple of positions, and `donate_argnames` one of names.",
@@ -186,15 +193,13 @@ EXERCISES = [
         id="checkpoint-blocks",
         title="Forget the wide values",
         answer="lean_network_loss",
-        symbolic={"tokens": "8*t", "width": "8*d", "wide": "8*f"},
         large={"tokens": 32_768, "width": 512, "wide": 4096, "layers": 8},
-        small={"tokens": 24, "width": 8, "wide": 16},
-        fixed={"tokens": 4096, "width": 8, "wide": 1024, "layers": 8},
+        small=[{"width": 8, "wide": 16}, {"tokens": 32, "width": 8}],
         reference=_network_loss,
         wrap=_with_gradient,
         outputs=["the loss", "the gradient for `ups`", "the gradient for `downs`"],
         memory=lambda sizes: 9 * _wide_bytes(sizes) // 2,
-        explain=_explain_residuals,
+        explain_memory=_explain_residuals,
         hints=[
             "A checkpoint keeps its function's inputs. Which function has narrow inputs, and a "
             "wide value inside?",

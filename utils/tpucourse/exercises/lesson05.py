@@ -11,7 +11,7 @@ from tpucourse.models import head
 from tpumem.compiler.meshes import mesh
 from tpumem.compiler.profiling import profile
 from tpumem.cost.collectives import Collective, collectives
-from tpumem.model import Profile, size
+from tpumem.model import Profile
 
 LESSON = "05_cross_replica_sum"
 
@@ -64,11 +64,12 @@ def _bytes_along(mystery: Profile, axis: str) -> list[int]:
 
 
 def _still_summed(compiled: Profile, sizes: Sizes) -> str | None:
-    most, named = busiest(compiled)
-    found = f"Most of it is the {named}, {size(most.total_bytes)} in all."
-    if most.total_bytes < logits_bytes(sizes) or most.mesh_axes != ("hidden",):
-        return found
-    return f"{found} The logits are still summed over the hidden axis: is an input split on it?"
+    most = busiest(compiled)
+    if most.kind != "all-reduce" or most.mesh_axes != ("hidden",):
+        return None
+    if most.total_bytes < logits_bytes(sizes):
+        return None
+    return "The logits are still summed over the hidden axis: is an input split on it?"
 
 
 EXERCISES = [
@@ -156,7 +157,7 @@ EXERCISES = [
         answer="gathered_loss",
         memory=None,
         traffic=lambda sizes: logits_bytes(sizes) // 3,
-        explain=_still_summed,
+        explain_traffic=_still_summed,
         hints=[
             "The sum is needed because a core has only half of the hidden axis. Give it all of "
             "that axis before the einsum.",

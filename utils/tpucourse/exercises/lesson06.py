@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from tpucourse.exercises.definition import Question, seeded_rng
-from tpucourse.exercises.tasks import each_example, head_task, logits_bytes
+from tpucourse.exercises.tasks import HEAD_SMALL, each_example, head_task, logits_bytes
 from tpucourse.models import head
 from tpucourse.models.meshes import sharded
 
@@ -37,6 +37,8 @@ EXERCISES = [
         title="A loop that stays a loop",
         answer="mapped_loss",
         wrap=lambda loss: loss,
+        small=[{"sequence": 32, "hidden": 32, "vocab": 64}, *HEAD_SMALL],
+        tolerance=1e-4,  # one sum over many tokens hides a slip that a gradient would show
         outputs=["the loss"],
         hints=[
             "Write a function of one example, `(h_i, targets_i)`, that takes `w` from outside.",

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import jax
 
 from tpucourse.exercises.definition import Question, Sizes, seeded_rng
-from tpucourse.exercises.tasks import explain_logits, head_task, logits_bytes
+from tpucourse.exercises.tasks import head_task, logits_bytes
 from tpucourse.models import head
 from tpucourse.models.recordings import recorded
 from tpumem.cost.collectives import collectives
@@ -49,14 +49,11 @@ def _summed_once(sizes: Sizes) -> int:
     return logits_bytes(sizes) * 3 // 2
 
 
-def _explain(compiled: Profile, sizes: Sizes) -> str | None:
-    if sum(c.total_bytes > logits_bytes(sizes) / 2 for c in collectives(compiled)) > 1:
-        return "The logits are made and summed across cores twice: once forward and once backward."
-    return explain_logits(compiled, sizes)
-
-
-def _explain_tiles(compiled: Profile, sizes: Sizes) -> str | None:
-    return _explain(compiled, sizes) or "A slice must hold fewer tokens than a whole example has."
+def _summed_twice(compiled: Profile, sizes: Sizes) -> str | None:
+    sums = [c for c in collectives(compiled) if c.kind == "all-reduce"]
+    if sum(c.total_bytes >= logits_bytes(sizes) for c in sums) > 1:
+        return "The logits are made and summed across cores twice."
+    return None
 
 
 EXERCISES = [
@@ -87,7 +84,7 @@ EXERCISES = [
         reference=jax.value_and_grad(head.loss, (0, 1)),
         wrap=lambda fn: fn,
         traffic=_summed_once,
-        explain=_explain,
+        explain_traffic=_summed_twice,
         hints=[
             "Call `jax.value_and_grad(head.loss, argnums=(0, 1))` on one example, in the body.",
             "Every example adds to the loss and to the gradient for `w`, so those are the carry. "
@@ -100,7 +97,7 @@ EXERCISES = [
         title="A loss with its own gradient",
         answer="fast_loss",
         traffic=_summed_once,
-        explain=_explain,
+        explain_traffic=_summed_twice,
         hints=[
             "`loss_and_gradients` already returns a value and something to save.",
             "The backward rule gets the saved `(dh, dw)` and a number `g`. It returns one entry "
@@ -133,10 +130,9 @@ EXERCISES = [
         id="token-tiles",
         title="Smaller than an example",
         answer="tiled_loss",
-        small={"batch": 8, "sequence": 1024, "hidden": 8, "vocab": 64},  # more than one tile
-        memory=lambda sizes: logits_bytes(sizes) // sizes["batch"] * 4 // 5,
+        memory=lambda sizes: logits_bytes(sizes) // sizes["batch"],
         traffic=_summed_once,
-        explain=_explain_tiles,
+        explain_traffic=_summed_twice,
         hints=[
             "To the loss, 4 examples of 512 tokens are the same as 1 of 2048.",
             "Reshape `h` to `(-1, 512, hidden)` and `targets` to `(-1, 512)`, then use "

@@ -8,16 +8,9 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from tpucourse.exercises.definition import Question, Sizes, Task, seeded_rng
-from tpucourse.exercises.tasks import (
-    busiest,
-    explain_logits,
-    gathers_in_a_loop,
-    head_task,
-    logits_bytes,
-)
+from tpucourse.exercises.tasks import explain_gathers, head_task, logits_bytes
 from tpucourse.models import head
 from tpucourse.models.meshes import sharded
-from tpumem.model import Profile, size
 
 LESSON = "08_less_traffic"
 
@@ -35,18 +28,6 @@ def _plan(variant: str) -> dict[str, int]:
 
 def _gradient_bytes(plan: Sizes, token_shards: int = 2, word_shards: int = 4) -> int:
     return 4 * plan["hidden"] * (plan["tokens"] // token_shards + plan["vocab"] // word_shards)
-
-
-def _most_traffic(compiled: Profile, sizes: Sizes) -> str:
-    most, named = busiest(compiled)
-    times = f", {most.executions} times over" if most.executions > 1 else ""
-    return f"The most traffic is from the {named}{times}: {size(most.total_bytes)}."
-
-
-def _explain_both(compiled: Profile, sizes: Sizes) -> str | None:
-    if gathers_in_a_loop(compiled):
-        return f"Your loop gathers the batch on every trip. {_most_traffic(compiled, sizes)}"
-    return explain_logits(compiled, sizes) or _most_traffic(compiled, sizes)
 
 
 def _logits_and_targets(mesh: Any, tokens: Any, vocab: Any) -> tuple[Any, ...]:
@@ -67,12 +48,9 @@ def _whole(logits: jax.Array) -> jax.Array:
 def _shard_task(**fields: Any) -> Task:
     return Task(
         arguments=_logits_and_targets,
-        symbolic={"tokens": "8*t", "vocab": "4*v"},
         large={"tokens": 16_384, "vocab": head.VOCAB},
-        small={"tokens": 64, "vocab": 160},
-        fixed={"tokens": 1024, "vocab": 4096},
+        small=[{"vocab": 64}, {"tokens": 32}],
         traffic=lambda sizes: 32 * 4 * sizes["tokens"],
-        explain=_most_traffic,
         **fields,
     )
 
@@ -90,7 +68,6 @@ EXERCISES = [
         answer="resharded_loss",
         memory=lambda sizes: logits_bytes(sizes) * 2 // 3,
         traffic=lambda sizes: logits_bytes(sizes) // 5,
-        explain=_most_traffic,
         hints=[
             "A mesh axis may split any axis of an array, whatever its name. Use the one called "
             "`hidden` for the batch.",
@@ -154,7 +131,7 @@ EXERCISES = [
         arguments=_resharded,
         memory=lambda sizes: logits_bytes(sizes) // 12,
         traffic=lambda sizes: logits_bytes(sizes) // 5,
-        explain=_explain_both,
+        explain_traffic=explain_gathers,
         hints=[
             "Unstack `plain_loss`, and tell `unstack` how the batch is split.",
             "The batch is split over a mesh axis of 2, so `batch_shards=2`.",

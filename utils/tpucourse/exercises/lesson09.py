@@ -103,7 +103,13 @@ EXERCISES = [
         wrap=lambda fn: fn,
         outputs=["the result"],
         large={"batch": 256, "sequence": 2048, "hidden": 1024, "vocab": head.VOCAB},
-        pinnable=("sequence",),
+        small=[
+            {"hidden": 8, "vocab": 16},
+            {"sequence": 2, "hidden": 8},
+            {"sequence": 64, "vocab": 16},
+            {"batch": 16, "vocab": 16},
+        ],
+        tolerance=1e-4,  # a sum over many tokens hides a slip that a gradient would show
         memory=lambda sizes: logits_bytes(sizes) // 8,
         hints=[
             "No gradient is taken, so any real loop will do.",

@@ -1,5 +1,6 @@
 """Exercises of lesson 10, Many ideas, quickly."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -8,11 +9,16 @@ import jax
 import jax.numpy as jnp
 
 from tpucourse.exercises.definition import Question, Sizes, Task, seeded_rng
-from tpucourse.exercises.tasks import gathers_in_a_loop
+from tpucourse.exercises.tasks import (
+    brief,
+    explain_gathers,
+    explain_stacking,
+    temporaries_at_peak,
+)
 from tpucourse.models import listener
 from tpumem.compiler.meshes import mesh
 from tpumem.compiler.profiling import profile
-from tpumem.model import Buffer, Profile, size
+from tpumem.model import Buffer, Profile
 
 LESSON = "10_many_ideas"
 
@@ -33,8 +39,7 @@ def _another_size(variant: str) -> Profile:
 
 def _stacked(compiled: Profile) -> list[Buffer]:
     """The temporaries at the peak with the axes depth, example, time and one more."""
-    temporaries = [b for b in compiled.peak_buffers if b.kind == "temporary"]
-    return [b for b in temporaries if b.shape and len(b.shape.dims) == 4]
+    return [b for b in temporaries_at_peak(compiled) if b.shape and len(b.shape.dims) == 4]
 
 
 def _total(buffers: list[Buffer]) -> int:
@@ -61,14 +66,14 @@ def _step_budget(sizes: Sizes) -> int:
 
 def _explain(compiled: Profile, sizes: Sizes) -> str | None:
     """One cause at a time, as a student would meet them."""
-    if gathers_in_a_loop(compiled):
-        return "Your loop gathers the batch on every trip: it is split over 8 cores."
-    for buffer in compiled.peak_buffers:
-        dims = buffer.shape.dims if buffer.shape and buffer.kind == "temporary" else ()
-        if sizes["vocab"] in dims and buffer.bytes > 2 * max(_scores(sizes), _weights(sizes) / 2):
-            return f"The scores of many examples are live at once: {size(buffer.bytes)}."
+    for buffer in temporaries_at_peak(compiled):
+        dims = buffer.shape.dims if buffer.shape else ()
+        is_scores = sizes["vocab"] in dims and math.prod(dims) % (_scores(sizes) // 4) == 0
+        if is_scores and buffer.bytes > 2 * max(_scores(sizes), _weights(sizes) / 2):
+            stacked = explain_stacking(compiled, "trip of the loop")
+            return stacked or f"The scores of many examples are live at once: {brief(buffer)}."
     if _total(_stacked(compiled)) > 1.5 * sizes["depth"] * _frames(sizes):
-        return f"The wide inside of every layer is kept: {size(_total(_stacked(compiled)))}."
+        return explain_stacking(compiled, "trip of the loop")
     if _total([b for b in compiled.peak_buffers if b.kind == "output"]) > 2 * _weights(sizes):
         return "The old state and the new state each have their own memory."
     return None
@@ -76,14 +81,16 @@ def _explain(compiled: Profile, sizes: Sizes) -> str | None:
 
 def _task(**fields: Any) -> Task:
     return Task(
-        symbolic={"batch": "8*b", "time": "8*t", "width": "8*w", "depth": "d", "vocab": "8*v"},
-        pinnable=("batch", "depth"),
         large=listener.SIZES,
-        small={"batch": 16, "time": 8, "width": 8, "depth": 3, "vocab": 40},
-        fixed={"batch": 128, "time": 128, "width": 16, "depth": 8, "vocab": 1024},
+        small=[
+            {"time": 64, "width": 8, "vocab": 32},
+            {"batch": 16, "width": 8, "vocab": 32},
+            {"batch": 16, "time": 4, "width": 8},
+        ],
         axes=listener.AXES,
         traffic=lambda sizes: 2 * _weights(sizes),
-        explain=_explain,
+        explain_memory=_explain,
+        explain_traffic=explain_gathers,
         **fields,
     )
 

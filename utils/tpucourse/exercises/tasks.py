@@ -1,5 +1,6 @@
 """What the lessons' tasks share: those that replace the GPT's head, and those on one core."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,14 @@ from tpucourse.exercises.definition import Sizes, Task
 from tpucourse.models import head
 from tpucourse.models.meshes import sharded
 from tpumem.cost.collectives import Collective, collectives
-from tpumem.model import Buffer, Profile, size
+from tpumem.model import Buffer, Op, Profile, counted, size
+
+HEAD_SMALL = (
+    {"hidden": 8, "vocab": 64},
+    {"sequence": 4, "hidden": 8},  # for an answer that slices the words
+    {"sequence": 512, "vocab": 16},  # for those that have the hidden size written in
+    {"batch": 8, "vocab": 16},
+)
 
 
 def logits_bytes(sizes: Sizes) -> int:
@@ -37,66 +45,92 @@ def with_gradient(loss: Callable[..., Any]) -> Callable[..., Any]:
     return program
 
 
-def logits_at_peak(profile: Profile, sizes: Sizes) -> list[Buffer]:
-    """The temporaries at the peak that have a value for each token and each word."""
-    words, tokens = sizes["vocab"] // 4, sizes["sequence"]
-    return [
-        buffer
-        for buffer in profile.peak_buffers
-        if buffer.kind == "temporary"
-        and buffer.shape
-        and words in buffer.shape.dims
-        and buffer.bytes >= 2 * words * tokens
+def temporaries_at_peak(profile: Profile) -> list[Buffer]:
+    return [buffer for buffer in profile.peak_buffers if buffer.kind == "temporary"]
+
+
+def brief(buffer: Buffer) -> str:
+    return f"{buffer.shape.brief if buffer.shape else buffer.name} ({size(buffer.bytes)})"
+
+
+def logits_at_peak(profile: Profile, sizes: Sizes) -> list[tuple[Buffer, int]]:
+    """The temporaries at the peak that hold the logits of whole examples, and of how many."""
+    words = sizes["vocab"] // 4
+    found = [
+        (buffer, math.prod(buffer.shape.dims) / (sizes["sequence"] * words))
+        for buffer in temporaries_at_peak(profile)
+        if buffer.shape and words in buffer.shape.dims
     ]
+    return [(buffer, int(examples)) for buffer, examples in found if examples.is_integer()]
+
+
+def _stacking(profile: Profile, buffer: Buffer) -> Op | None:
+    """The op that writes a slice of `buffer` on each trip of a loop, if there is one."""
+    writers = (b.op for b in profile.buffers if b.storage == buffer.storage)
+    return next((op for op in writers if op.inside and "dynamic-update-slice" in op.name), None)
+
+
+def where_the_checkpoint_is(profile: Profile, writer: Op, part: str) -> str:
+    """Why the gradient holds on to what `writer` makes for each `part`, such as a block."""
+    if "rematted_computation" in writer.scope:
+        return (
+            "Your checkpoint is around all of them, and computes all of its function again in one "
+            f"go. Put one around each {part}."
+        )
+    if b"/checkpoint/" in (profile.hlo_proto or b""):  # its scope may be on an op inside a fusion
+        return "They are outside your checkpoint, or are its inputs, so the gradient keeps them."
+    return "Nothing is under a `jax.checkpoint`, so the gradient keeps them."
+
+
+def explain_stacking(profile: Profile, part: str) -> str | None:
+    """Speak if the largest temporary has a slice from each trip of a loop over `part`s."""
+    for largest in temporaries_at_peak(profile)[:1]:
+        if writer := _stacking(profile, largest):
+            found = f"Your loop stacks values from all its trips in {brief(largest)}."
+            if "jvp(" not in writer.scope:
+                return found
+            return f"{found} {where_the_checkpoint_is(profile, writer, part)}"
+    return None
 
 
 def explain_logits(profile: Profile, sizes: Sizes) -> str | None:
-    """Say in which of the usual ways the whole batch's logits are still there."""
+    """Say in which of the usual ways too many logits are live."""
     logits = logits_at_peak(profile, sizes)
-    if sum(buffer.bytes for buffer in logits) < logits_bytes(sizes) / 8:
+    if stacked := explain_stacking(profile, "trip of the loop"):
+        return stacked
+    if sum(buffer.bytes for buffer, _ in logits) <= (profile.temp_bytes or 0) / 3:
         return None
-    first, batch = logits[0], sizes["batch"]
-    shape = first.shape.brief if first.shape else first.name
-    if len(logits) >= batch / 2 and first.bytes < logits_bytes(sizes) / 2:
+    first, examples = logits[0]
+    if (slices := sum(buffer.shape == first.shape for buffer, _ in logits)) > 3:
         return (
-            f"Your loop makes the logits one slice at a time, but {len(logits)} slices such as "
-            f"{shape} are live at once: they are all kept until something later has used them."
+            f"The logits are made in slices, but {slices} such as {brief(first)} are live at once."
         )
-    if first.bytes < logits_bytes(sizes) / 2:
-        return f"Your slices are too thick: one of them is {shape}, {size(first.bytes)}."
-    if any(op.opcode == "while" for op in profile.ops) and not first.op.collective:
-        return (
-            f"Your loop saves memory going forward, but the gradient keeps all {batch} slices, "
-            f"stacked up in {shape}. A checkpoint helps only on the loop's body: around the whole "
-            "loop, it runs the loop again and stacks them again."
-        )
-    return f"The logits of the whole batch are still made at once: {shape}."
+    whose = "the whole batch" if examples == sizes["batch"] else counted(examples, "whole example")
+    return f"The logits of {whose} are live at once, in {brief(first)}."
 
 
-def busiest(profile: Profile) -> tuple[Collective, str]:
-    """The collective that moves the most, and words for it: `all-reduce of f32[8,128]`."""
-    most = max(collectives(profile), key=lambda c: c.total_bytes)
-    return most, f"{most.kind} of {most.shape.brief if most.shape else most.op.name}"
+def explain_gathers(profile: Profile, sizes: Sizes) -> str | None:
+    most = busiest(profile)
+    if most.kind == "all-gather" and most.executions > 1:
+        return "Your loop gathers a whole array from the other cores on every trip."
+    return None
 
 
-def gathers_in_a_loop(profile: Profile) -> bool:
-    return any(c.kind == "all-gather" and c.executions > 1 for c in collectives(profile))
+def busiest(profile: Profile) -> Collective:
+    return max(collectives(profile), key=lambda c: c.total_bytes)
 
 
 def head_task(**fields: Any) -> Task:
     """A Task on the head and its gradient, with a sixth of the logits as its budget."""
     defaults: dict[str, Any] = {
         "arguments": head.shapes,
-        "symbolic": {"batch": "8*b", "sequence": "8*s", "hidden": "2*d", "vocab": "4*v"},
-        "pinnable": ("batch", "sequence"),
         "large": {"batch": 32, "sequence": 2048, "hidden": 1024, "vocab": head.VOCAB},
-        "small": {"batch": 8, "sequence": 24, "hidden": 32, "vocab": 160},
-        "fixed": {"batch": 16, "sequence": 2048, "hidden": 8, "vocab": 2048},
+        "small": HEAD_SMALL,
         "reference": head.loss,
         "wrap": with_gradient,
         "outputs": ("the loss", "the gradient for `h`", "the gradient for `w`"),
         "memory": lambda sizes: logits_bytes(sizes) // 6,
-        "explain": explain_logits,
+        "explain_memory": explain_logits,
     }
     return Task(**defaults | fields)
 
@@ -111,7 +145,3 @@ def one_core_task(dims: Callable[..., Sequence[tuple[Any, ...]]], **fields: Any)
         return tuple(sharded(mesh, each, P()) for each in dims(**sizes))
 
     return Task(arguments=arguments, axes={"devices": 8}, **fields)
-
-
-def temporaries_at_peak(profile: Profile) -> list[Buffer]:
-    return [buffer for buffer in profile.peak_buffers if buffer.kind == "temporary"]

@@ -14,16 +14,45 @@ from tpucourse.build.course import Course
 from tpucourse.build.roster import Roster, read_roster
 from tpucourse.build.secret import Key, keys_for, read_secret
 from tpucourse.grading import results
+from tpucourse.grading.cells import own_cells, variant_in
 from tpucourse.grading.marks import Mark, apply_overrides, read_overrides
-from tpucourse.grading.planning import normalized, plan, variant_in
-from tpucourse.grading.runner import ResultCache, Runner
+from tpucourse.grading.result_cache import ResultCache
+from tpucourse.grading.runner import Finding, Runner
 from tpucourse.grading.sandbox import Limits, Sandbox, Supervisor, Unavailable
 from tpucourse.grading.submissions import Submission, read_submissions
 from tpucourse.notebook.setup import PUBLIC
 from tpumem.compiler import runtime
-from tpumem.model import TpumemError
+from tpumem.model import TpumemError, listing
 
+_RELEASED = re.compile("[0-9a-f]{12}")  # a variant that a secret gave
 _PRYING = re.compile(r"(tpucourse|teaching)(\.| import .*\b)exercises\b|\.(expected|mistakes)\(")
+
+
+def require_secret(submissions: Iterable[Submission], key: Key, students: Iterable[str]) -> None:
+    """Stop if a lesson's notebooks name sizes of their own, and `key` accounts for none of them."""
+    named = {variant_in(found.cells or ()) or "": found.file for found in submissions}
+    named = {variant: file for variant, file in named.items() if _RELEASED.fullmatch(variant)}
+    if named and named.keys().isdisjoint(map(key.variant, students)):
+        secret = "another secret or roster" if key.value else "a secret, and has its own sizes"
+        raise TpumemError(
+            f"{next(iter(named.values()))} was released with {secret}. Give the --secret of that "
+            "release; or, if the file is not from this class, move it away"
+        )
+
+
+def _doubts(
+    found: Submission, assignment: Assignment, findings: Mapping[str, Finding]
+) -> list[str]:
+    doubts = [f"{name} {finding.doubt}" for name, finding in findings.items() if finding.doubt]
+    for name in found.shown_correct:
+        if (finding := findings[name]).status not in ("correct", "not graded"):
+            doubts.append(
+                f"shows {name} as correct, but run from top to bottom it is: "
+                f"{finding.status}. {finding.message}"
+            )
+    if any(map(_PRYING.search, own_cells(assignment, found.cells or ()).values())):
+        doubts.append("has code that looks into the definitions of the exercises")
+    return doubts
 
 
 def mark_one(
@@ -37,30 +66,42 @@ def mark_one(
     if not found.enrolled:
         mark.doubts.append("is not on the roster")
     if found.cells is None:
-        mark.state = "not a notebook"
+        mark.state, mark.other_lesson = "not a notebook", found.lesson
         mark.remarks.append(f"{found.file} is not a notebook: {found.problem}.")
         return mark
-    if assignment is None or found.lesson != assignment.name:
+    if found.lesson is None:
         mark.state = "unknown lesson"
         mark.remarks.append(f"{found.file} holds none of the exercises that are being graded.")
         return mark
-    cells, variant = list(found.cells), key.variant(found.student.id)
-    run, mark.findings = runner.grade(assignment, cells, variant, key.seed(occasion))
-    mark.state, mark.remarks = run.failure or "graded", run.remarks
-    mark.doubts += [f"{name} {f.doubt}" for name, f in mark.findings.items() if f.doubt]
-    if (named := variant_in(cells)) is not None and (named or PUBLIC) != variant:
+    if assignment is None:
+        mark.state, mark.other_lesson = "other lesson", found.lesson
+        mark.remarks.append(f"{found.file} is the lesson {found.lesson}, which was not graded.")
+        return mark
+    cells, variant, seed = found.cells, key.variant(found.student.id), key.seed(occasion)
+    result = runner.grade(assignment, cells, variant, seed, found.shown_correct)
+    named = variant_in(cells)
+    if named is None and variant != PUBLIC:
+        mark.doubts.append("has no setup cell")
+        if any(finding.status == "wrong" for finding in result.findings.values()):
+            public = runner.grade(assignment, cells, PUBLIC, seed)  # as the student's checks ran
+            before, result = result, public.or_better(result)
+            if gained := [n for n, f in result.findings.items() if f != before.findings[n]]:
+                mark.doubts.append(
+                    f"passed {listing(gained)} only at the public sizes, which solutions/ answers"
+                )
+    elif named and named != variant:
         mark.remarks.append("This is not the notebook that you were given. It ran with your sizes.")
-        mark.doubts.append(f"names the variant {(named or PUBLIC)[:20]}, and not their own")
-    given = set(map(normalized, assignment.cells))
-    if any(_PRYING.search(cell) for cell in cells if normalized(cell) not in given):
-        mark.doubts.append("has code that looks into the definitions of the exercises")
+        mark.doubts.append(f"names the variant {named[:20]}, and not their own")
+    mark.state, mark.findings = result.run.failure or "graded", result.findings
+    mark.remarks += result.remarks
+    mark.doubts += _doubts(found, assignment, result.findings)
     return mark
 
 
 def _note_copies(submissions: list[Submission], marks: list[Mark]) -> None:
     alike = defaultdict(list)
     for found, mark in zip(submissions, marks, strict=True):
-        if mark.assignment and mark.findings and plan(mark.assignment, list(found.cells or ())):
+        if mark.assignment and mark.findings and own_cells(mark.assignment, found.cells or ()):
             alike[found.digest].append(mark)
     for group in alike.values():
         for mark in group:
@@ -68,21 +109,27 @@ def _note_copies(submissions: list[Submission], marks: list[Mark]) -> None:
                 mark.doubts.append(f"is byte for byte the file of {', '.join(others[:5])}")
 
 
-def _settle(marks: list[Mark], roster: Roster) -> list[Mark]:
+def _rank(mark: Mark) -> tuple[float, bool]:
+    """A file that could not be graded may be the best, so no lower score stands in for it."""
+    if mark.ungraded:
+        return mark.max_score, False
+    return mark.score, bool(mark.findings)
+
+
+def _settle(marks: list[Mark], graded: Mapping[str, Assignment], roster: Roster) -> list[Mark]:
     """Of several files for one lesson the best counts; a student with none gets a row too."""
     groups = defaultdict(list)
     for mark in marks:
         if mark.assignment:
             groups[mark.student.id, mark.lesson].append(mark)
     for group in groups.values():
-        best = max(reversed(group), key=lambda mark: (mark.score, bool(mark.findings)))
+        best = max(reversed(group), key=_rank)
         for mark in group:
             mark.counts = mark is best
-    handed_in = {mark.lesson: mark.assignment for mark in marks if mark.assignment}
     return marks + [
         Mark(student, assignment, "missing")
         for student in roster.students
-        for lesson, assignment in handed_in.items()
+        for lesson, assignment in graded.items()
         if (student.id, lesson) not in groups
     ]
 
@@ -108,15 +155,15 @@ def mark_all(
             futures = [pool.submit(mark, found) for found in submissions]
             for done, future in enumerate(as_completed(futures), 1):
                 m = future.result()
-                result = f"{m.score:g} of {m.max_score:g}, {m.status}"
-                say(f"[{done}/{len(futures)}] {m.student.id} {m.lesson}: {result}")
+                score = "" if m.ungraded else f"{m.score:g} of {m.max_score:g}, "
+                say(f"[{done}/{len(futures)}] {m.student.id} {m.lesson}: {score}{m.status}")
         except BaseException:
             runner.supervisor.stop.set()
             pool.shutdown(cancel_futures=True)
             raise
     marks = [future.result() for future in futures]
     _note_copies(submissions, marks)
-    return _settle(marks, roster)
+    return _settle(marks, graded, roster)
 
 
 def _sandbox(private: Iterable[Path | None]) -> Sandbox:
@@ -165,6 +212,9 @@ def grade(
             {s.id: s for s in enrolled.students} | {f.student.id: f.student for f in submissions}
         ).values()
     )
+    for lesson, key in keys.items():
+        theirs = [found for found in submissions if found.lesson == lesson]
+        require_secret(theirs, key, [student.id for student in people.students])
     read_overrides(out / results.OVERRIDES, known, people)  # fail before the long wait
     answers = [course.root / name for name in ("course", "solutions", "tests", ".git")]
     isolation = _sandbox([*answers, source, out, secret, roster]) if sandbox else Sandbox()

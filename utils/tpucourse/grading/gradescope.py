@@ -21,9 +21,10 @@ from tpucourse.build.course import Course
 from tpucourse.build.release import library_files
 from tpucourse.build.roster import Roster, Student, read_roster
 from tpucourse.build.secret import Key, keys_for
-from tpucourse.grading.grade_class import mark_one
+from tpucourse.grading.grade_class import mark_one, require_secret
 from tpucourse.grading.marks import Mark
-from tpucourse.grading.runner import ResultCache, Runner
+from tpucourse.grading.result_cache import ResultCache
+from tpucourse.grading.runner import Runner
 from tpucourse.grading.sandbox import Limits, Sandbox, Supervisor, Unavailable
 from tpucourse.grading.submissions import read_submissions
 from tpumem.model import TpumemError
@@ -160,14 +161,18 @@ def _grade(root: Path, sandbox: Sandbox) -> dict[str, Any]:
     except TpumemError as error:
         return {"score": 0, "output": f"Nothing was graded: {error}", "tests": []}
     uploads = [found for found in uploads if found.cells and found.lesson] or uploads
+    if key.value is None:  # with a key, one upload cannot tell a wrong secret from a friend's file
+        require_secret(uploads, key, [])
     with tempfile.TemporaryDirectory() as state:
         runner = Runner(Supervisor(sandbox, Limits(**settings["limits"])), ResultCache(Path(state)))
-        # Feedback names the sizes, so each upload gets new ones.
+        # Feedback quotes right values, so each upload gets new inputs.
         occasion, late = str(metadata.get("id", "")), _is_late(metadata)
         marks = [
             mark_one(replace(found, student=student, late=late), assignment, key, runner, occasion)
             for found in uploads[:NOTEBOOKS]
         ]
+    if failed := [finding for mark in marks for finding in mark.ungraded]:
+        raise TpumemError(failed[0].message)
     return _results(max(marks, key=lambda mark: mark.score), assignment)
 
 

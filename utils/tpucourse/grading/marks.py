@@ -33,8 +33,8 @@ class Override:
 @dataclass
 class Mark:
     student: Student
-    assignment: Assignment | None  # None where the lesson could not be told
-    state: str  # "graded", "missing", "not a notebook", "unknown lesson", or a run's failure
+    assignment: Assignment | None  # None where the lesson could not be told, or is not being graded
+    state: str  # "graded", "missing", "not a notebook", "... lesson", or a run's failure
     file: str = ""
     late: bool = False
     counts: bool = True  # False for all but the best of a student's files for one lesson
@@ -42,15 +42,26 @@ class Mark:
     overrides: dict[str, Override] = field(default_factory=dict)  # by exercise, or WHOLE_LESSON
     remarks: list[str] = field(default_factory=list)  # for the student
     doubts: list[str] = field(default_factory=list)  # for the instructor
+    other_lesson: str | None = None  # the file's lesson, if that is not being graded
 
     @property
     def lesson(self) -> str:
-        return self.assignment.name if self.assignment else "unknown"
+        return self.assignment.name if self.assignment else self.other_lesson or "unknown"
+
+    @property
+    def ungraded(self) -> list[Finding]:
+        """Where the grader itself failed. While there is any, this mark has no score to give."""
+        if WHOLE_LESSON in self.overrides or not self.counts:
+            return []
+        standing = (found for name, found in self.findings.items() if name not in self.overrides)
+        return [found for found in standing if found.status == "not graded"]
 
     @property
     def status(self) -> str:
         if not self.counts:
             return "duplicate"
+        if self.ungraded:
+            return "not graded"
         if self.overrides:
             return "overridden"
         return "late" if self.late and self.state == "graded" else self.state
@@ -141,7 +152,9 @@ def read_overrides(
 
 def apply_overrides(entries: list[OverrideRow], marks: list[Mark]) -> None:
     """An override for work that was never handed in gets a row of its own."""
-    counted = {(mark.student.id, mark.lesson): mark for mark in marks if mark.counts}
+    counted = {
+        (mark.student.id, mark.lesson): mark for mark in marks if mark.counts and mark.assignment
+    }
     for entry in entries:
         place = entry.student.id, entry.assignment.name
         if place not in counted:

@@ -1,110 +1,89 @@
-"""Run the steps of one notebook under papermill, and report each error and hand-over."""
+"""Run a notebook's cells from top to bottom in IPython, and report what its checks hand over.
 
-import json
+The student's code runs in this process, so the runner trusts none of what it reports.
+"""
+
+import ast
 import os
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from tpucourse.build import without_slow_imports
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from tpucourse import exercises
+from tpucourse.checking import handover
+from tpucourse.exercises.definition import Exercise, Question
 from tpucourse.grading.worker_protocol import Report, serve
-
-with without_slow_imports():
-    import papermill
-    from jupyter_client import AsyncKernelManager
-    from nbclient import NotebookClient
-    from nbclient.exceptions import CellExecutionError
-    from nbformat.v4 import new_code_cell, new_notebook
-    from papermill.engines import Engine, papermill_engines
-
-OUTPUT_CHARACTERS = 20_000_000  # for one cell
-_IN_KERNEL = "__import__('importlib').import_module('tpucourse.grading.in_kernel')"
+from tpucourse.notebook import checks
+from tpumem.model import TpumemError
 
 
-class _Client(NotebookClient):
-    """Carries on after a cell that raises, and counts output instead of keeping it."""
+class _Shell(InteractiveShell):
+    """Goes on after a statement that raises, so a line that needs Colab costs nothing."""
 
-    job: Any
     report: Report
-    _printed = 0
+    left_out: list[Any]  # steps that ended an earlier run
+    cell = 0
 
-    def process_message(self, msg: Any, cell: Any, cell_index: int) -> Any:
-        self._printed += len(str(msg["content"]))
-        if self._printed > OUTPUT_CHARACTERS:
-            self.report(done="output limit")
-            os._exit(0)
-        if msg["msg_type"] == "status":
-            super().process_message(msg, cell, cell_index)
+    async def run_ast_nodes(  # type: ignore[override]
+        self, nodelist: list[ast.stmt], cell_name: str, **options: Any
+    ) -> bool:
+        options["interactivity"] = "none"  # nobody looks at a picture here, so none is drawn
+        for statement in nodelist:
+            if (step := [self.cell, statement.lineno]) not in self.left_out:
+                self.report(step=step)
+                await super().run_ast_nodes([statement], cell_name, **options)
+        return False
 
-    def _run(self, source: str) -> CellExecutionError | None:
-        self._printed = 0
-        self.nb.cells = [new_code_cell(source)]
-        try:
-            self.execute_cell(self.nb.cells[0], 0)
-        except CellExecutionError as error:
-            return error
-        return None
+    def showtraceback(self, *args: Any, **options: Any) -> None:
+        error = self._get_exc_info(*args[:1])[1]
+        self.report(cell=self.cell, error=f"{type(error).__name__}: {error}"[:400])
 
-    def _cell(self, step: Any) -> bool:
-        """Whether a name that the cell uses was not defined."""
-        self.report(step=step["cell"])
-        error = self._run(step["source"])
-        self.report(cell=step["cell"], error=error and [error.ename, error.evalue[:300]])
-        return error is not None and error.ename == "NameError"
+    def showsyntaxerror(self, *args: Any, **options: Any) -> None:
+        self.showtraceback()
 
-    def _collect(self, exercise: str) -> bool:
-        """Whether there was an answer to hand over."""
-        self.report(step=exercise)
-        path, handover = Path(os.environ["HOME"], "handover.json"), None
-        path.unlink(missing_ok=True)
-        self._run(f"{_IN_KERNEL}.collect({exercise!r}, globals(), {str(path)!r})")
-        with suppress(OSError, ValueError, RecursionError):
-            handover = json.loads(path.read_bytes())
-        self.report(exercise=exercise, handover=handover)
-        return isinstance(handover, dict) and handover.get("kind") in ("value", "program", "wrong")
+    showindentationerror = showsyntaxerror
 
-    def run_steps(self) -> None:
-        with self.setup_kernel():
-            prepare = f"{_IN_KERNEL}.prepare({self.job['lesson']!r})"
-            if error := self._run(f"{prepare}\nimport tpucourse\nfrom tpumem import teaching"):
-                raise error
-            steps = self.job["steps"]
-            open_ = [step["exercise"] for step in steps if "exercise" in step]
-            too_early = []
-            for step in steps:
-                if "exercise" in step and self._collect(step["exercise"]):
-                    open_.remove(step["exercise"])
-                elif "cell" in step and open_ and self._cell(step):
-                    too_early.append(step)
-            for step in too_early if open_ else []:  # a cell may have been moved up
-                self._cell(step)
-            for exercise in open_:
-                self._collect(exercise)
+    def enable_gui(self, gui: Any = None) -> None:
+        """`%matplotlib inline` calls this."""
 
 
-class _Engine(Engine):
-    @classmethod
-    def execute_managed_notebook(cls, nb_man: Any, kernel_name: str, **options: Any) -> None:
-        sockets = str(Path(os.environ["HOME"], "kernel"))
-        manager = AsyncKernelManager(kernel_name=kernel_name, transport="ipc", ip=sockets)
-        client = _Client(new_notebook(), km=manager, startup_timeout=600, timeout=None)
-        client.extra_arguments = ["--HistoryManager.enabled=False"]
-        client.job, client.report = options["job"], options["report"]
-        client.run_steps()
+def _refuse(given: Any) -> NoReturn:
+    raise TpumemError("an answer may not ask the exercise for its answer")
 
 
 def work(job: Any, report: Report) -> None:
     os.environ["TPUMEM_VARIANT"] = job["variant"]
-    papermill_engines.register("grading", _Engine)
-    papermill.execute_notebook(
-        new_notebook(metadata={"language_info": {"name": "python"}}),
-        None,
-        engine_name="grading",
-        kernel_name="python3",
-        progress_bar=False,
-        job=job,
-        report=report,
-    )
+    handover.TRACE_SECONDS = 10**6  # the supervisor's limit takes over, which counts CPU time
+    lesson = exercises.by_lesson()[job["lesson"]]
+    for question in lesson:
+        if isinstance(question, Question):
+            vars(question).update(expected=_refuse, mistakes=_refuse)
+    answered = set()
+
+    def collect(exercise: Exercise, answer: Any) -> None:
+        if (handed := handover.hand_over(exercise, answer))["kind"] != "missing":
+            answered.add(exercise.id)
+            report(exercise=exercise.id, handover=handed)
+
+    checks.collector = collect
+    shell = _Shell.instance(config=Config(HistoryManager={"enabled": False}))
+    shell.report, shell.left_out = report, job["left_out"]
+    shell.ex("import tpucourse; from tpumem import teaching")  # as the setup cell would
+    named: dict[str, list[Any]] = {exercise.id: [None] for exercise in lesson}
+    for shell.cell, source in job["cells"]:
+        if (step := [shell.cell, 0]) not in shell.left_out:
+            report(step=step)
+            shell.run_cell(source, store_history=True)
+        for exercise in lesson:
+            if (value := shell.user_ns.get(exercise.answer)) is not named[exercise.id][-1]:
+                named[exercise.id].append(value)
+    # What was never checked is taken by its name: the last value of that name that is no stub.
+    for exercise in lesson:
+        for value in reversed(named[exercise.id]):
+            if exercise.id not in answered and exercise.id not in shell.left_out:
+                report(step=exercise.id)
+                collect(exercise, value)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import jinja2
 from filelock import FileLock, Timeout
@@ -21,14 +21,17 @@ from tpucourse.build import stored
 from tpucourse.build.assignments import Assignment
 from tpucourse.build.roster import Student
 from tpucourse.build.spreadsheets import csv_text
-from tpucourse.exercises.definition import Status, Verdict
+from tpucourse.exercises.definition import STATUSES, Verdict
 from tpucourse.grading.marks import OVERRIDES_TEMPLATE, WHOLE_LESSON, Mark
 from tpucourse.grading.runner import Finding
-from tpucourse.notebook.checks import verdict_html
+from tpucourse.notebook.verdicts import verdict_html, with_code
 from tpumem.model import TpumemError
 
 STATE = ".state"
 OVERRIDES = "overrides.csv"
+
+_COLUMNS = (*STATUSES, "overridden")
+_FIGURE = re.compile(r"(-?\d+(?:[.,]\d+)*(?:e[-+]?\d+)?)")
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__),
@@ -38,10 +41,14 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters["points"] = "{:g}".format
+_TEMPLATES.filters["code"] = lambda text: Markup(with_code(text))
 
 
 def grades_csv(marks: list[Mark]) -> str:
-    rows = [(m.student.id, m.lesson, m.score, m.max_score, m.status) for m in marks]
+    rows = [
+        (m.student.id, m.lesson, "" if m.ungraded else m.score, m.max_score, m.status)
+        for m in marks
+    ]
     return csv_text([("student", "lesson", "score", "max_score", "status"), *rows])
 
 
@@ -57,32 +64,55 @@ def grades_json(marks: list[Mark]) -> str:
             },
         }
         for mark in marks
+        if not mark.ungraded
     ]
-    return stored.dumps("grades", {"rows": rows})
+    ungraded = [
+        {
+            "student": m.student.id,
+            "lesson": m.lesson,
+            "file": m.file,
+            "cause": m.ungraded[0].message,
+        }
+        for m in marks
+        if m.ungraded
+    ]
+    return stored.dumps("grades", {"rows": rows, "not_graded": ungraded})
 
 
-def canvas_csv(marks: list[Mark]) -> str:
+def _canvas_csv(columns: list[Assignment], students: list[dict[str, Mark]]) -> str:
     """Canvas knows a student by the first of these that it can match: ID, SIS ids, name."""
-    counted = [mark for mark in marks if mark.counts and mark.assignment]
-    lessons = sorted({m.lesson: m.assignment for m in counted if m.assignment}.items())
-    scores = {(mark.student.id, mark.lesson): mark.score for mark in counted}
-    students = {mark.student.id: mark.student for mark in counted}
-    rows: list[list[str | float]] = [
-        [
-            "Student",
-            "ID",
-            "SIS User ID",
-            "SIS Login ID",
-            "Section",
-            *(a.canvas for _, a in lessons),
-        ],
-        ["Points Possible", "", "", "", "", *(a.max_score for _, a in lessons)],
-    ]
-    for s in students.values():
+    heading = ["Student", "ID", "SIS User ID", "SIS Login ID", "Section"]
+    rows: list[list[str | float]] = [[*heading, *(lesson.canvas for lesson in columns)]]
+    for own in students:
+        s = own[columns[0].name].student
         login = s.sis_login_id or ("" if s.canvas_id or s.sis_user_id else s.id)
-        own = [scores.get((s.id, lesson), "") for lesson, _ in lessons]
-        rows.append([s.name or s.id, s.canvas_id, s.sis_user_id, login, s.section, *own])
+        scores = [own[lesson.name].score for lesson in columns]
+        rows.append([s.name or s.id, s.canvas_id, s.sis_user_id, login, s.section, *scores])
     return csv_text(rows)
+
+
+def canvas_files(marks: list[Mark]) -> dict[str, str]:
+    """Canvas imports even a blank over an existing grade, so every cell here holds a real mark.
+
+    A student with marks for only some of the lessons goes in a file for each of those. No row
+    gives the points possible, since Canvas would change the assignment to match it.
+    """
+    by_student: dict[str, dict[str, Mark]] = defaultdict(dict)
+    lessons = {}
+    for mark in marks:
+        if mark.assignment and mark.counts and mark.status not in ("missing", "not graded"):
+            by_student[mark.student.id][mark.lesson] = mark
+            lessons[mark.lesson] = mark.assignment
+    columns = [lessons[name] for name in sorted(lessons)]
+    whole = [own for own in by_student.values() if len(own) == len(columns)]
+    files = {"canvas.csv": _canvas_csv(columns, whole)}
+    for lesson in columns:
+        rest = [
+            own for own in by_student.values() if lesson.name in own and len(own) < len(columns)
+        ]
+        if rest:
+            files[f"canvas-{lesson.name}.csv"] = _canvas_csv([lesson], rest)
+    return files
 
 
 def feedback_path(student: Student) -> str:
@@ -100,28 +130,45 @@ def feedback_page(marks: list[Mark]) -> str:
     return page.render(marks=marks, verdict=verdict, whole_lesson=WHOLE_LESSON)
 
 
-def _reasons(findings: list[Finding]) -> list[list[str]]:
-    """The commonest messages, taking those that differ only in their figures as one."""
+def _in_common(messages: list[str]) -> str:
+    """Messages that differ only in their figures, with a figure kept where all agree on it."""
+    pieces = zip(*map(_FIGURE.split, messages), strict=True)
+    return "".join(piece[0] if len(set(piece)) == 1 else "…" for piece in pieces)
+
+
+def _reasons(findings: list[Finding]) -> list[tuple[int, str]]:
+    """The commonest messages, and how many got each."""
     alike = defaultdict(list)
     for finding in findings:
         if finding.status not in ("correct", "not attempted"):
-            alike[re.sub(r"\d[\d.,]*", "#", finding.message)].append(finding.message)
-    return sorted(alike.values(), key=len, reverse=True)[:4]
+            alike[tuple(_FIGURE.split(finding.message)[::2])].append(finding.message)
+    commonest = sorted(alike.values(), key=len, reverse=True)[:4]
+    return [(len(messages), _in_common(messages)) for messages in commonest]
+
+
+def _is_overridden(mark: Mark, exercise: str) -> bool:
+    has_passed = exercise in mark.findings and mark.findings[exercise].status == "correct"
+    return exercise in mark.overrides or (WHOLE_LESSON in mark.overrides and not has_passed)
 
 
 def _lesson_summary(assignment: Assignment, marks: list[Mark]) -> dict[str, Any]:
-    marks = [mark for mark in marks if mark.lesson == assignment.name]
-    scores = [mark.score for mark in marks if mark.counts and mark.status != "missing"] or [0]
-    exercises = []
+    marks = [mark for mark in marks if mark.lesson == assignment.name and mark.assignment]
+    counted = [mark for mark in marks if mark.counts]
+    scores = [m.score for m in counted if m.status not in ("missing", "not graded")] or [0]
+    exercises, columns = [], set[str]()
     for exercise in assignment.exercises:
-        findings = [m.findings[exercise.id] for m in marks if m.counts and m.findings]
-        counts = Counter(finding.status for finding in findings)
+        standing = [mark for mark in counted if not _is_overridden(mark, exercise.id)]
+        findings = [mark.findings[exercise.id] for mark in standing if mark.findings]
+        counts: Counter[str] = Counter(finding.status for finding in findings)
+        counts["overridden"] = len(counted) - len(standing)
+        columns.update(+counts)
         exercises.append({"title": exercise.title, "counts": counts, "reasons": _reasons(findings)})
     return {
         "assignment": assignment,
         "mean": statistics.mean(scores),
         "median": statistics.median(scores),
         "states": Counter(mark.status for mark in marks).most_common(),
+        "columns": [name for name in _COLUMNS if name in columns],
         "exercises": exercises,
     }
 
@@ -131,7 +178,6 @@ def summary_page(marks: list[Mark]) -> str:
     return _TEMPLATES.get_template("summary.html").render(
         marks=marks,
         lessons=[_lesson_summary(graded[name], marks) for name in sorted(graded)],
-        statuses=get_args(Status),
         feedback_path=feedback_path,
     )
 
@@ -154,7 +200,7 @@ def claimed(out: Path, submissions: Path) -> Iterator[None]:
 def _texts(marks: list[Mark]) -> Iterator[tuple[str, str]]:
     yield "grades.csv", grades_csv(marks)
     yield "grades.json", grades_json(marks)
-    yield "canvas.csv", canvas_csv(marks)
+    yield from canvas_files(marks).items()
     yield "summary.html", summary_page(marks)
     own = defaultdict(list)
     for mark in marks:

@@ -1,72 +1,26 @@
 """One notebook to a finding for each exercise. All that a worker reports is checked here."""
 
-import hashlib
 import re
-import threading
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from tpucourse import PACKAGES
-from tpucourse.build import stored
 from tpucourse.build.assignments import Assignment
-from tpucourse.checking.handover import Handover
-from tpucourse.exercises.definition import Exercise, Question, Status
-from tpucourse.grading.planning import Step, plan
+from tpucourse.checking.handover import FORMAT, Handover
+from tpucourse.exercises.definition import STATUSES, Exercise, Question, Status
+from tpucourse.grading.cells import Cells, own_cells, without
+from tpucourse.grading.result_cache import ResultCache
 from tpucourse.grading.sandbox import Event, Limits, Outcome, Supervisor
-from tpumem.compiler import runtime
-from tpumem.model import TpumemError, size
+from tpucourse.grading.worker_protocol import GRADER_FAILED
+from tpumem.model import size
 
-ATTEMPTS = 5  # runs of one notebook, each without the cell that ended the one before
-# How a cell fails when it needs something other than a name, such as a file, from a skipped one.
-_MAY_NEED_MORE = ("FileNotFoundError", "FormatError", "TpumemError", "StopIteration")
+ATTEMPTS = 5  # runs of one notebook, each without the statement that ended the one before
+MANY_TRIES = 10  # different answers to one exercise, beyond which it looks like a search
 
-
-@cache
-def _software() -> str:
-    """A change to an exercise, the library or the compiler makes earlier results void."""
-    files = (path for package in PACKAGES for path in package.rglob("*"))
-    sources = sorted(path for path in files if path.suffix in (".py", ".tpumem"))
-    digests = [hashlib.sha256(path.read_bytes()).hexdigest() for path in sources]
-    return stored.fingerprint(digests, [runtime.installed(name) for name in ("jax", "libtpu")])
-
-
-class ResultCache:
-    """Finished work, kept on disk under a fingerprint of all that went into it.
-
-    This is what resumes an interrupted run, and what lets identical work be done once.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._software = folder, _software()
-        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
-        self._guard = threading.Lock()
-
-    def key(self, *parts: Any) -> str:
-        return stored.fingerprint(self._software, *parts)
-
-    def get(self, key: str) -> dict[str, Any] | None:
-        try:
-            return stored.read(self.folder / f"{key}.json", "result")
-        except (OSError, TpumemError):  # absent, damaged or of another format: work it out again
-            return None
-
-    def put(self, key: str, result: dict[str, Any]) -> None:
-        stored.write(self.folder / f"{key}.json", "result", result)
-
-    @contextmanager
-    def claim(self, keys: Iterable[str]) -> Iterator[None]:
-        """Wait for any other thread that is at work on one of these."""
-        with self._guard:
-            locks = [self._locks[key] for key in sorted(set(keys))]
-        with ExitStack() as held:
-            for lock in locks:
-                held.enter_context(lock)
-            yield
+_MACHINE_FAULT = re.compile(
+    "No space left on device|Disk quota exceeded|compiler could not write|TPU compiler crashed"
+)
 
 
 @dataclass(frozen=True)
@@ -77,42 +31,69 @@ class Finding:
     doubt: str = ""  # for the instructor
 
 
+def best(findings: Sequence[Finding]) -> Finding:
+    """Of equally good ones, the first."""
+    return min(findings, key=lambda finding: STATUSES.index(finding.status))
+
+
 @dataclass
 class Run:
-    handovers: dict[str, Handover] = field(default_factory=dict)
-    remarks: list[str] = field(default_factory=list)  # for the student
+    handovers: list[Handover] = field(default_factory=list)  # in the order of the checks
+    errors: list[list[Any]] = field(default_factory=list)  # a cell's number, and what it raised
+    stopped: list[list[Any]] = field(default_factory=list)  # a cell's number, and why it ended
     failure: str | None = None  # the first limit that was reached, or "kernel died"
+    fault: str = ""  # what went wrong on the grader's side
+
+
+@dataclass(frozen=True)
+class Result:
+    findings: dict[str, Finding]
+    run: Run
+
+    @property
+    def remarks(self) -> list[str]:
+        """For the student."""
+        stopped = [
+            f"A statement of code cell {n} {why}, and was left out." for n, why in self.run.stopped
+        ]
+        return stopped + [f"Code cell {n} raised {error}" for n, error in self.run.errors[:20]]
+
+    def or_better(self, other: "Result") -> "Result":
+        findings = {name: best([other.findings[name], f]) for name, f in self.findings.items()}
+        return Result(findings, other.run)
+
+
+class GraderError(Exception):
+    """The grader failed, and the student did not."""
 
 
 def _finding(event: Event) -> Finding | None:
     texts = [event.get(name) for name in ("message", "picture", "doubt")]
-    if event.get("status") not in get_args(Status) or not all(isinstance(t, str) for t in texts):
+    if event.get("status") not in STATUSES or not all(isinstance(t, str) for t in texts):
         return None
     picture = event["picture"] if re.fullmatch(r"[A-Za-z0-9+/=]*", event["picture"]) else ""
     return Finding(event["status"], event["message"][:2000], picture, event["doubt"][:500])
 
 
-def _is_answer(handover: Handover) -> bool:
-    return handover.get("kind") in ("value", "program", "wrong")
+def _errors(outcome: Outcome) -> list[list[Any]]:
+    """An unfilled stub, and a line that only Colab can run, are not worth a remark."""
+    expected = re.compile(r"NotImplementedError|ModuleNotFoundError: .*'google\.colab")
+    return [
+        [event["cell"], error[:400]]
+        for event in outcome.events
+        if type(event.get("cell")) is int and isinstance(error := event.get("error"), str)
+        if not expected.match(error)
+    ]
 
 
-def _errors(outcome: Outcome) -> dict[int, tuple[str, str]]:
-    """What each cell raised when it last ran. An unfilled stub is not worth a remark."""
-    last = {e["cell"]: e.get("error") for e in outcome.events if type(e.get("cell")) is int}
-    return {
-        number: (str(error[0])[:100], str(error[1])[:300])
-        for number, error in last.items()
-        if isinstance(error, list) and len(error) == 2 and error[0] != "NotImplementedError"
-    }
-
-
-def _handovers(outcome: Outcome, assignment: Assignment) -> dict[str, Handover]:
-    return {
-        event["exercise"]: event["handover"]
+def _handovers(outcome: Outcome, assignment: Assignment) -> list[Handover]:
+    """An older format would let a notebook choose the sizes that it is judged at."""
+    return [
+        event["handover"] | {"exercise": event["exercise"], "format": FORMAT}
         for event in outcome.events
         if event.get("exercise") in list(assignment.points)
         and isinstance(event.get("handover"), dict)
-    }
+    ]
 
 
 def _stopped(failure: str | None, limits: Limits) -> str:
@@ -123,11 +104,30 @@ def _stopped(failure: str | None, limits: Limits) -> str:
     }.get(failure or "", "ended the process that ran it")
 
 
-def _grader_error(worker: str, outcome: Outcome) -> TpumemError:
-    """No student's code had run, so this must not become anybody's zero."""
-    last = (outcome.log.strip().splitlines() or ["no message"])[-1]
+def _grader_error(doing: str, outcome: Outcome) -> GraderError:
+    last = (outcome.log.strip().splitlines() or ["no message"])[-1][:300]
     advice = " Raise --memory." if outcome.failure == "memory limit" else ""
-    return TpumemError(f"the grader could not {worker} ({outcome.failure}): {last}.{advice}")
+    return GraderError(f"The grader could not {doing} ({outcome.failure}): {last}.{advice}")
+
+
+def _absent(exercise: Exercise, run: Run, own: Cells) -> Finding:
+    """An answer whose cell failed was attempted all the same."""
+    sets_it = re.compile(rf"^\s*(def {exercise.answer}\b|{exercise.answer}\s*=)", re.MULTILINE)
+    for number, what in [*run.stopped, *([n, f"raised {error}"] for n, error in run.errors)]:
+        if sets_it.search(own.get(number, "")):
+            return Finding("error", f"The cell that sets `{exercise.answer}` {what}")
+    return Finding("not attempted", f"The notebook gave no `{exercise.answer}`.")
+
+
+def _failures(run: Run) -> list[str]:
+    """All that went wrong in a cell or in an answer."""
+    return [error for _, error in run.errors] + [str(h.get("message")) for h in run.handovers]
+
+
+def _lacks_a_name(failure: str, skipped: str) -> bool:
+    """Whether it is for want of a name that the skipped code may set."""
+    missing = re.search(r"NameError: name '(\w+)' is not defined", failure)
+    return bool(missing and re.search(rf"\b{missing[1]}\b", skipped))
 
 
 @dataclass(frozen=True)
@@ -137,19 +137,42 @@ class Runner:
     every_cell: bool = False
 
     def grade(
-        self, assignment: Assignment, cells: list[str], variant: str, seed: int
-    ) -> tuple[Run, dict[str, Finding]]:
-        steps, run = plan(assignment, cells, self.every_cell), Run()
-        if steps:
-            key = self._key("run", assignment.name, cells, steps, variant)
-            with self.results.claim([key]):
-                if (saved := self.results.get(key)) is None:
-                    everything = plan(assignment, cells, every_cell=True)
-                    saved = asdict(self._run(assignment, steps, everything, variant))
-                    self.results.put(key, saved)
-            run = Run(**saved)
-        findings = self._judge(assignment, run.handovers, variant, seed)
-        return run, {e.id: findings.get(e.id) or self._absent(e, run) for e in assignment.exercises}
+        self,
+        assignment: Assignment,
+        cells: Sequence[str],
+        variant: str,
+        seed: int,
+        claimed: Collection[str] = (),
+    ) -> Result:
+        """`claimed` holds the exercises that the notebook's saved output calls correct.
+
+        The lesson's demonstrations are skipped, unless that may have cost a mark.
+        """
+        own, everything = own_cells(assignment, cells), without(cells)
+        chosen = everything if self.every_cell else without(cells, assignment.demonstrations)
+        result = self._grade(assignment, chosen, own, variant, seed)
+        lost = {name for name, found in result.findings.items() if found.status != "correct"}
+        skipped = "\n".join(cell for number, cell in everything.items() if number not in chosen)
+        lacks_a_name = any(_lacks_a_name(failure, skipped) for failure in _failures(result.run))
+        if skipped and lost and (lacks_a_name or lost & set(claimed)):
+            return result.or_better(self._grade(assignment, everything, own, variant, seed))
+        result.run.errors = [e for e in result.run.errors if not _lacks_a_name(e[1], skipped)]
+        return result
+
+    def _grade(
+        self, assignment: Assignment, cells: Cells, own: Cells, variant: str, seed: int
+    ) -> Result:
+        run, findings = Run(), {}
+        try:
+            if own:  # an untouched notebook is not run
+                run = self._saved_run(assignment, cells, variant)
+            findings = self._judge(assignment, run.handovers, variant, seed)
+        except (GraderError, OSError) as error:
+            run.fault = str(error)
+        found = {e.id: findings.get(e.id) or _absent(e, run, own) for e in assignment.exercises}
+        if run.fault:
+            found = {name: best([f, Finding("not graded", run.fault)]) for name, f in found.items()}
+        return Result(found, run)
 
     @property
     def _own_supervisor(self) -> Supervisor:
@@ -158,13 +181,7 @@ class Runner:
     def _key(self, *parts: Any) -> str:
         return self.results.key(asdict(self.supervisor.limits), *parts)
 
-    def _absent(self, exercise: Exercise, run: Run) -> Finding:
-        message = f"The notebook gave no `{exercise.answer}`."
-        if run.remarks:
-            message += " If you wrote one, see the remarks on the run."
-        return Finding("not attempted", message)
-
-    def _compile_cache(self, assignment: Assignment, variant: str) -> Path:
+    def compile_cache(self, assignment: Assignment, variant: str) -> Path:
         """Compiles that only the grader's own code has made. Every other worker gets a copy."""
         key = self.results.key("cache", assignment.name, variant)
         folder = self.results.folder / key
@@ -177,81 +194,92 @@ class Runner:
                 self.results.put(key, {})
         return folder
 
-    def _run(
-        self, assignment: Assignment, steps: list[Step], everything: list[Step], variant: str
-    ) -> Run:
-        run, cache = Run(), self._compile_cache(assignment, variant)
-        left_out: list[Any] = []  # numbers of cells, and ids of exercises
+    def _saved_run(self, assignment: Assignment, cells: Cells, variant: str) -> Run:
+        """A run that was cut short is not saved, since the machine may have been the cause."""
+        key = self._key("run", assignment.name, cells, variant)
+        with self.results.claim([key]):
+            if saved := self.results.get(key):
+                return Run(**saved)
+            run = self._run(assignment, cells, variant)
+            if not run.failure and not run.fault:
+                self.results.put(key, asdict(run))
+            return run
+
+    def _run(self, assignment: Assignment, cells: Cells, variant: str) -> Run:
+        run, cache = Run(), self.compile_cache(assignment, variant)
+        left_out: list[Any] = []  # a statement as [cell, line], or an exercise by its id
+        job = {"lesson": assignment.name, "variant": variant, "cells": list(cells.items())}
         for _ in range(ATTEMPTS):
-            settled = left_out + [name for name, h in run.handovers.items() if _is_answer(h)]
-            todo = [step for step in steps if step.get("cell", step.get("exercise")) not in settled]
-            if not any("exercise" in step for step in todo):
+            worker = f"{__package__}.notebook_worker"
+            outcome = self.supervisor.run(worker, job | {"left_out": left_out}, cache)
+            disk_is_full = outcome.failure and _MACHINE_FAULT.search(outcome.log)
+            if not outcome.began or outcome.failure == GRADER_FAILED or disk_is_full:
+                raise _grader_error("run the notebook", outcome)
+            run.handovers += _handovers(outcome, assignment)
+            run.errors = _errors(outcome)
+            if not outcome.failure:
                 break
-            job = {"lesson": assignment.name, "variant": variant, "steps": todo}
-            outcome = self.supervisor.run(f"{__package__}.notebook_worker", job, cache)
-            if not outcome.began:
-                raise _grader_error("start a kernel", outcome)
-            run.handovers |= _handovers(outcome, assignment)
-            errors = _errors(outcome)
-            if outcome.failure:
-                left_out.append(outcome.step)
-                self._record_failure(run, outcome, assignment)
-            elif (
-                steps != everything
-                and any(name in _MAY_NEED_MORE for name, _ in errors.values())
-                and sum(map(_is_answer, run.handovers.values())) < len(assignment.points)
-            ):
-                steps = everything
-            else:
-                break
-        raised = [f"Code cell {n} raised {name}: {text}" for n, (name, text) in errors.items()]
-        run.remarks += raised[:20]
+            left_out.append(step := outcome.step)
+            run.failure = run.failure or outcome.failure.replace("crashed", "kernel died")
+            why = _stopped(outcome.failure, self.supervisor.limits)
+            if step in list(assignment.points):
+                failed = {"format": FORMAT, "kind": "error", "message": f"it {why}."}
+                run.handovers.append(failed | {"exercise": step})
+            elif isinstance(step, list) and step and type(step[0]) is int:
+                run.stopped.append([step[0], why])
+        if cause := next(filter(_MACHINE_FAULT.search, _failures(run)), None):
+            run.fault = f"The grader could not run the notebook: {cause[:400]}"
         return run
 
-    def _record_failure(self, run: Run, outcome: Outcome, assignment: Assignment) -> None:
-        run.failure = run.failure or (outcome.failure or "").replace("crashed", "kernel died")
-        what = _stopped(outcome.failure, self.supervisor.limits)
-        if outcome.step in list(assignment.points):
-            failed = {"format": 1, "kind": "error", "message": f"it {what}."}
-            run.handovers[outcome.step] = failed
-        else:
-            run.remarks.append(f"Code cell {str(outcome.step)[:9]} {what}, and was left out.")
-
     def _judge(
-        self, assignment: Assignment, handovers: dict[str, Handover], variant: str, seed: int
+        self, assignment: Assignment, handovers: list[Handover], variant: str, seed: int
     ) -> dict[str, Finding]:
-        keys = {
-            e.id: self._key("finding", e.id, handover, variant if isinstance(e, Question) else seed)
-            for e in assignment.exercises
-            if (handover := handovers.get(e.id)) and handover.get("kind") != "missing"
-        }
-        with self.results.claim(keys.values()):
-            found = {name: self.results.get(key) for name, key in keys.items()}
-            while todo := {name: handovers[name] for name in keys if found[name] is None}:
-                for name, finding in self._run_judge(assignment, todo, variant, seed).items():
-                    found[name] = asdict(finding)
-                    self.results.put(keys[name], asdict(finding))
-        return {name: Finding(**saved) for name, saved in found.items() if saved}
+        """The best finding for each exercise. Its last answer is tried first."""
+        drawn = {e.id: variant if isinstance(e, Question) else seed for e in assignment.exercises}
+        keyed = {self._key("finding", h, drawn[h["exercise"]]): h for h in reversed(handovers)}
+        with self.results.claim(keyed):
+            found = {key: Finding(**saved) for key in keyed if (saved := self.results.get(key))}
+            while True:
+                passed = {keyed[k]["exercise"] for k, f in found.items() if f.status == "correct"}
+                todo = {
+                    k: h for k, h in keyed.items() if k not in found and h["exercise"] not in passed
+                }
+                if not todo:
+                    break
+                found |= self._run_judge(assignment, todo, variant, seed)
+        findings = {}
+        for name in assignment.points:
+            tries = [key for key, handover in keyed.items() if handover["exercise"] == name]
+            if tries:
+                findings[name] = best([found[key] for key in tries if key in found])
+            if len(tries) > MANY_TRIES:
+                doubt = f"was checked with {len(tries)} different answers {findings[name].doubt}"
+                findings[name] = replace(findings[name], doubt=doubt.strip())
+        return findings
 
     def _run_judge(
         self, assignment: Assignment, todo: dict[str, Handover], variant: str, seed: int
     ) -> dict[str, Finding]:
-        """Gives at least one finding. A program that crashes the judge gets an error."""
+        """Gives at least one finding, and saves those that a judge saw to the end."""
         job = {"handovers": todo, "variant": variant, "seed": seed}
-        cache = self._compile_cache(assignment, variant)
+        cache = self.compile_cache(assignment, variant)
         outcome = self._own_supervisor.run(f"{__package__}.judge_worker", job, cache)
-        if not outcome.began:
-            raise _grader_error("start a judge", outcome)
         findings = {
-            event["exercise"]: finding
+            event["key"]: finding
             for event in outcome.events
-            if event.get("exercise") in list(todo) and (finding := _finding(event))
+            if event.get("key") in list(todo) and (finding := _finding(event))
         }
-        if (last := next((name for name in todo if name not in findings), None)) is not None:
-            what = _stopped(outcome.failure, self._own_supervisor.limits)
-            log = outcome.log.strip().rpartition("\n")[2][:300]
-            doubt = f"was not judged to the end ({outcome.failure}) {log}"
-            findings[last] = Finding(
-                "error", f"While it was judged, your answer {what}.", "", doubt
-            )
+        for key, finding in findings.items():
+            if finding.status != "not graded":
+                self.results.put(key, asdict(finding))
+        if outcome.step in list(todo.keys() - findings.keys()):
+            if outcome.failure == "time limit":  # as an endless loop does
+                why = _stopped(outcome.failure, self._own_supervisor.limits)
+                message = f"While it was judged, your answer {why}."
+                findings[outcome.step] = Finding("error", message, doubt="ran out of time")
+            else:
+                cause = _grader_error("judge this answer", outcome)
+                findings[outcome.step] = Finding("not graded", str(cause))
+        if not findings:
+            raise _grader_error("start a judge", outcome)
         return findings

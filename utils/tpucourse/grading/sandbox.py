@@ -7,6 +7,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import site
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from typing import IO, Any, Self
 import psutil
 
 from tpucourse import PACKAGES
+from tpucourse.grading.worker_protocol import GRADER_FAILED
 from tpumem.compiler import runtime
 from tpumem.model import GiB, MiB, TpumemError
 
@@ -123,7 +125,7 @@ class Sandbox:
 class Limits:
     """Time is CPU time, so that a busy machine gives the same marks as an idle one."""
 
-    seconds: float = 120  # for one cell
+    seconds: float = 120  # for one statement of a cell
     memory: int = 4 * GiB
 
     def at_least_usual(self) -> "Limits":
@@ -134,7 +136,7 @@ class Limits:
 @dataclass
 class Outcome:
     events: list[Event] = field(default_factory=list)
-    failure: str | None = None  # "time limit", "memory limit", "output limit" or "crashed"
+    failure: str | None = None  # the time, memory or output limit, "crashed" or GRADER_FAILED
     log: str = ""
 
     @property
@@ -199,6 +201,12 @@ def _new_events(reports: IO[bytes]) -> list[Event]:
             events.append(json.loads(line))
     reports.seek(-len(line), os.SEEK_CUR)
     return [event for event in events if isinstance(event, dict) and _is_shallow(event)]
+
+
+def _machine_ended(process: subprocess.Popen[bytes]) -> bool:
+    """Whether it was killed from outside, as when memory runs out, or had no disk to report to."""
+    was_killed = process.returncode in (-signal.SIGKILL, 128 + signal.SIGKILL)
+    return was_killed or shutil.disk_usage(tempfile.gettempdir()).free < MiB
 
 
 @dataclass(frozen=True)
@@ -277,14 +285,14 @@ class Supervisor:
             for event in _new_events(reports):
                 outcome.events.append(event)
                 if "done" in event:
-                    outcome.failure = "output limit" if event["done"] == "output limit" else None
+                    outcome.failure = GRADER_FAILED if event["done"] == GRADER_FAILED else None
                     return outcome
                 if "step" in event:
                     allowed = OWN_STEP_SECONDS if event.get("own") else self.limits.seconds
                     began_cpu, began = tree.seconds, now
             used = max(tree.seconds - began_cpu, (now - began) / WAITING)
             if ended:
-                outcome.failure = "crashed"
+                outcome.failure = GRADER_FAILED if _machine_ended(process) else "crashed"
             elif tree.memory > self.limits.memory or tree.count > PROCESSES:
                 outcome.failure = "memory limit"
             elif used > allowed or max(tree.seconds, (now - first) / WAITING) > overall:

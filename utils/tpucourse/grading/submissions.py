@@ -12,12 +12,14 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from tpucourse.build.assignments import Assignment
 from tpucourse.build.roster import Roster, Student
-from tpucourse.grading.planning import normalized
+from tpucourse.grading.cells import normalized
+from tpucourse.notebook.verdicts import headline
 from tpumem.formats.files import File, zip_members
 from tpumem.model import MiB, TpumemError, size
 
@@ -35,6 +37,8 @@ _CANVAS = re.compile(
     r"_(?:[1-9]\d*_.+|(?:text|link)\.html)"
 )
 _COPIES = re.compile(r"copy of |[ _-]+copy ?\d*$| ?\(\d+\)", re.IGNORECASE)
+_ENDINGS = re.compile(r"(\.(ipynb|json|txt|zip|tar))*\.\w{1,5}$", re.IGNORECASE)
+_OF_THE_CLASS = re.compile(r"(readme|license).*|release\.json|.*\.(csv|whl)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -116,7 +120,6 @@ def _files_in(source: Path) -> Iterator[Upload]:
 
 
 def code_cells(data: bytes) -> list[str]:
-    """Outputs are never looked at."""
     if not data.strip():
         raise TpumemError("it is empty")
     try:
@@ -133,6 +136,16 @@ def code_cells(data: bytes) -> list[str]:
     if len(cells) > CELLS or sum(map(len, cells)) > CODE_CHARACTERS:
         raise TpumemError(f"it has over {CELLS} cells or {CODE_CHARACTERS:,} characters of code")
     return [cell.encode(errors="replace").decode() for cell in cells]
+
+
+def _shown_correct(data: bytes, assignment: Assignment) -> tuple[str, ...]:
+    """The exercises that a saved output calls correct. This never raises a mark by itself."""
+    with suppress(LookupError, TypeError, AttributeError):
+        outputs = [o for cell in json.loads(data)["cells"] for o in cell.get("outputs") or ()]
+        texts = (o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs)
+        shown = "\n".join("".join(text) for text in texts)
+        return tuple(e.id for e in assignment.exercises if headline(e.title, "correct") in shown)
+    return ()
 
 
 def _likeness(assignment: Assignment, cells: list[str]) -> int:
@@ -162,6 +175,7 @@ class Submission:
     digest: str = ""
     late: bool = False
     enrolled: bool = True
+    shown_correct: tuple[str, ...] = ()  # exercise ids
 
 
 def _content(file: Upload, known: Mapping[str, Assignment]) -> Submission:
@@ -170,7 +184,10 @@ def _content(file: Upload, known: Mapping[str, Assignment]) -> Submission:
         if not file.problem:
             cells, digest = code_cells(file.data), hashlib.sha256(file.data).hexdigest()
             lesson = recognize(cells, known.values())
-            return replace(found, lesson=lesson, cells=tuple(cells), digest=digest)
+            found = replace(found, lesson=lesson, cells=tuple(cells), digest=digest)
+            if lesson:
+                found = replace(found, shown_correct=_shown_correct(file.data, known[lesson]))
+            return found
     except TpumemError as error:
         found = replace(found, problem=str(error))
     return replace(found, lesson=next((name for name in known if name in file.path.name), None))
@@ -183,7 +200,7 @@ def _canvas(name: str, known: Mapping[str, Assignment]) -> re.Match[str] | None:
 
 def _flat_name(name: str, known: Mapping[str, Assignment]) -> str:
     """What is left of a file's name without the lesson's: `s01_06_unstacking (1).ipynb` is s01."""
-    stem = _COPIES.sub("", re.sub(r"(\.(ipynb|json|txt|zip))+$", "", name, flags=re.IGNORECASE))
+    stem = _COPIES.sub("", _ENDINGS.sub("", name))
     lessons = "|".join([*map(re.escape, known), r"(?<![a-z])lesson[ _-]?\d+"])
     return re.sub(lessons, "", stem, flags=re.IGNORECASE).strip(" _-.")
 
@@ -249,11 +266,17 @@ def read_submissions(
             has_owner = (
                 len(parts) > 1 or found.student.canvas_id or (roster.students and found.enrolled)
             )
-            if _is_notebook(found) or has_owner:
+            may_be_work = notebooks and not _OF_THE_CLASS.fullmatch(parts[0])
+            if _is_notebook(found) or has_owner or may_be_work:
                 student = first.setdefault(found.student.id, found.student)
                 owned.append(replace(found, student=student))
-    served = {found.student for found in owned if _is_notebook(found)}
-    others = {found.student: found for found in owned if found.student not in served}
+    served = {
+        (found.student, lesson)
+        for found in owned
+        if _is_notebook(found)
+        for lesson in (found.lesson, None)
+    }
+    others = {(f.student, f.lesson): f for f in owned if (f.student, f.lesson) not in served}
     kept = [found for found in owned if _is_notebook(found)] + list(others.values())
     if not kept:
         raise TpumemError(f"{source}: holds no notebooks")

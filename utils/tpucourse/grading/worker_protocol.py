@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 
 Report = Callable[..., None]
 
+GRADER_FAILED = "grader failed"  # how a run ends when the student is not the cause
+
 
 def serve(work: Callable[[Any, Report], None]) -> NoReturn:
     """Events go out as lines of JSON on standard output, and all else on standard error."""
@@ -32,4 +34,5 @@ def serve(work: Callable[[Any, Report], None]) -> NoReturn:
         report(done=True)
     except Exception:
         traceback.print_exc()
+        report(done=GRADER_FAILED)
     os._exit(0)  # a student's program may still be running in a thread

@@ -1,33 +1,28 @@
 """What a student calls in a notebook: `given`, `check`, `hints` and `progress`."""
 
-import base64
-import io
-import os
-import re
-from html import escape
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tpucourse import exercises
 from tpucourse.checking.handover import hand_over
 from tpucourse.checking.judging import judge
-from tpucourse.exercises.definition import Question, Status, Verdict
-from tpucourse.notebook import setup
+from tpucourse.exercises.definition import Exercise, Question, Task
+from tpucourse.notebook import history, setup
+from tpucourse.notebook.verdicts import headline, verdict_html, with_code
+from tpumem.compiler import runtime
 from tpumem.model import TpumemError
 from tpumem.views.notebook import Output
-from tpumem.views.palette import GREEN, GREY, ORANGE, VERMILION
 
-_LOOKS: dict[Status, tuple[str, str]] = {
-    "correct": ("✓", GREEN),
-    "over budget": ("△", ORANGE),
-    "wrong": ("✗", VERMILION),
-    "error": ("✗", VERMILION),
-    "not attempted": ("○", GREY),
-}
-_statuses: dict[str, Status] = {}
+_NO_SETUP = (
+    "The setup cell has not been run, so this is about the public sizes. If your class has sizes "
+    "of its own, put that cell back, and run the notebook from the top."
+)
 
-
-def _html(text: str) -> str:
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))
+# The grader sets this. It then gets each checked answer, and judges it in another process.
+collector: Callable[[Exercise, Any], None] | None = None
 
 
 def given(exercise_id: str) -> Any:
@@ -38,42 +33,20 @@ def given(exercise_id: str) -> Any:
     return exercise.given(setup.variant())
 
 
-def verdict_picture(verdict: Verdict) -> str:
-    """The answer's memory curve as a PNG in base64; empty if nothing was compiled."""
-    if (compiled := verdict.profile) is None:
-        return ""
-    from tpumem.views.plots import plot
-
-    visible = (b for b in compiled.peak_buffers if b.bytes > (compiled.peak_bytes or 0) / 50)
-    largest = next((b for b in visible if b.kind == "temporary"), False)
-    figure = plot(compiled, budget=verdict.budget, labels=["Your answer"], highlight=largest)
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=90, metadata={"Software": None})
-    return base64.b64encode(png.getvalue()).decode()
-
-
-def verdict_html(title: str, verdict: Verdict) -> str:
-    """A verdict with the answer's own memory curve, for a notebook or a feedback page."""
-    mark, colour = _LOOKS[verdict.status]
-    picture = ""
-    if data := verdict_picture(verdict):
-        alt = "The memory curve of your answer, against the budget"
-        picture = f'<img alt="{alt}" style="max-width:100%" src="data:image/png;base64,{data}">'
-    return (
-        f'<div style="border-left:4px solid {colour};padding:2px 12px">'
-        f"<p><b>{mark} {escape(title)}: {verdict.status}.</b> {_html(verdict.message)}</p>"
-        f"{picture}</div>"
-    )
-
-
-def check(exercise_id: str, answer: Any) -> Output | None:
-    """Judge an answer as the grader will, and say why if it fails."""
-    if os.environ.get("TPUMEM_GRADING"):  # the grader collects the answers and judges them itself
-        return None
+def check(exercise_id: str, answer: Any) -> Output:
+    """Judge an answer, and say why if it fails. Any check that passes earns its mark."""
     exercise = exercises.find(exercise_id)
+    if collector:
+        collector(exercise, answer)
+        return Output(f"{exercise.title}: handed over.")
+    if isinstance(exercise, Task):
+        runtime.prepare()  # a missing compiler is not the student's mistake
     verdict = judge(exercise, hand_over(exercise, answer), setup.variant())
-    _statuses[exercise_id] = verdict.status
-    text = f"{_LOOKS[verdict.status][0]} {exercise.title}: {verdict.status}. {verdict.message}"
+    if isinstance(exercise, Question) and "ipykernel" in sys.modules and not setup.has_started():
+        verdict = replace(verdict, message=f"{verdict.message} {_NO_SETUP}")
+    caller = traceback.extract_stack(limit=2)[0]
+    history.remember(exercise_id, caller.line or "", verdict.status)
+    text = f"{headline(exercise.title, verdict.status)}. {verdict.message}"
     return Output(text, verdict_html(exercise.title, verdict))
 
 
@@ -82,18 +55,21 @@ def hints(exercise_id: str) -> Output:
     texts = exercises.find(exercise_id).hints
     html = "".join(
         f'<details><summary style="cursor:pointer">Hint {i} of {len(texts)}</summary>'
-        f"<p>{_html(text)}</p>"
+        f"<p>{with_code(text)}</p>"
         for i, text in enumerate(texts, 1)
     )
     return Output(f"({len(texts)} hints)", html + "</details>" * len(texts))
 
 
 def progress(lesson: int) -> Output:
-    """Where you stand in a lesson, by the checks that you have run since the kernel started."""
+    """Where you stand in a lesson, by the checks that you have run on this machine."""
     found = [e for name, e in exercises.by_lesson().items() if int(name[:2]) == lesson]
     if not found:
         raise TpumemError(f"there is no lesson {lesson!r}")
-    rows = [(e.title, _statuses.get(e.id, "not attempted")) for e in found[0]]
+    rows = [(exercise.title, history.best(exercise.id)) for exercise in found[0]]
     done = sum(status == "correct" for _, status in rows)
-    lines = [f"{_LOOKS[status][0]} {title}: {status}" for title, status in rows]
+    lines = [
+        headline(title, status) if status else f"○ {title}: not checked on this machine yet"
+        for title, status in rows
+    ]
     return Output("\n".join([f"Lesson {lesson}: {done} of {len(rows)} done", *lines]))

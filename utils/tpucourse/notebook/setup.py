@@ -7,12 +7,16 @@ from tpumem import __version__
 from tpumem.compiler import runtime
 
 PUBLIC = "public"
-_variant = PUBLIC
+_variant: str | None = None
 
 
 def variant() -> str:
     """The name from which an exercise draws its sizes. A grader sets it from outside."""
-    return os.environ.get("TPUMEM_VARIANT") or _variant
+    return os.environ.get("TPUMEM_VARIANT") or _variant or PUBLIC
+
+
+def has_started() -> bool:
+    return _variant is not None
 
 
 def use_cpu_devices() -> None:

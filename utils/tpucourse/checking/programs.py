@@ -1,0 +1,183 @@
+"""A handed-over program: open it, compile it for the TPU, and compare its values on CPU devices."""
+
+import base64
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from tpucourse.checking.handover import Handover, outline
+from tpucourse.exercises.definition import Sizes, Task
+from tpucourse.models.meshes import cpu_mesh
+from tpumem.compiler import equivalence, meshes
+from tpumem.compiler.profiling import profile
+from tpumem.model import CompilerError, Profile
+
+COMPILE_SECONDS = 120
+RUN_SECONDS = 60
+
+# A program may call out only for these, which are annotations or plain arithmetic.
+_HARMLESS = re.compile(
+    r"shape_assertion|Sharding|SPMD\w+|LayoutConstraint|AllocateBuffer|ApproxTopK"
+    r"|(xla\.sdy|mhlo|stablehlo)\.\w+"
+)
+
+
+class AnswerError(Exception):
+    """The program is at fault, and not the machine or our code. Its text is for the student."""
+
+
+@dataclass(frozen=True)
+class Program:
+    exported: jax.export.Exported
+    sizes: Sizes
+    donated: tuple[int, ...]
+
+
+@contextmanager
+def _blaming_the_answer() -> Iterator[None]:
+    """A student's program can fail in any way, but a full disk or a crash is not its doing."""
+    try:
+        yield
+    except TimeoutError:
+        raise AnswerError(
+            f"Your answer was still running after {RUN_SECONDS} s. Is there an endless loop? "
+            "Restart the kernel to stop it."
+        ) from None
+    except (AnswerError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        first = str(error).strip().split("\n")[0][:400]
+        if not isinstance(error, CompilerError):
+            raise AnswerError(
+                f"Your answer could not be run: {type(error).__name__}: {first}"
+            ) from error
+        if "rejected the program" in first:
+            raise AnswerError(f"Your answer did not compile: {first}") from error
+        raise
+
+
+def _deserialize(text: str) -> jax.export.Exported:
+    exported = jax.export.deserialize(bytearray(base64.b64decode(text)))
+    calls = re.findall(r'custom_call @"?([^\s("]+)', exported.mlir_module())
+    foreign = [call for call in calls if not _HARMLESS.fullmatch(call)]
+    if foreign or exported.platforms != ("tpu",):
+        what = f"calls {foreign[0]}" if foreign else "is not one program for the TPU"
+        raise AnswerError(f"Your answer {what}. Use plain JAX operations only.")
+    return replace(exported, disabled_safety_checks=(jax.export.DisabledSafetyCheck.platform(),))
+
+
+def _fixed_sizes(task: Task, exported: jax.export.Exported) -> Sizes:
+    """The sizes that are not symbolic in an export. Doubling one shows where it lies."""
+
+    def lengths(sizes: Sizes) -> list[int]:
+        arguments = task.arguments(cpu_mesh(**task.axes), **sizes)
+        return [n for leaf in jax.tree.leaves(arguments) for n in leaf.shape]
+
+    found, usual = [n for aval in exported.in_avals for n in aval.shape], lengths(task.large)
+    fixed = {}
+    for axis, n in task.large.items():
+        doubled = lengths({**task.large, axis: 2 * n})
+        place = next(i for i, length in enumerate(usual) if doubled[i] != length)
+        if isinstance(found[place], int):
+            fixed[axis] = n * found[place] // usual[place]
+    return fixed
+
+
+def open_programs(task: Task, handover: Handover) -> tuple[Program, Program]:
+    """The program to compile, and the one to run."""
+    compile_at: Sizes
+    run_at: Sizes
+    with _blaming_the_answer():
+        donated = tuple(handover["donated"])
+        if handover["format"] == 1:  # one export for both, with some sizes symbolic and some fixed
+            large = small = _deserialize(handover["export"])
+            fixed = _fixed_sizes(task, large)
+            compile_at, run_at = {**task.large, **fixed}, {**task.sizes_to_run[0], **fixed}
+        else:
+            large, small = _deserialize(handover["large"]), _deserialize(handover["small"])
+            compile_at = task.large
+            run_at = task.sizes_to_run[task.sizes_to_run.index(handover["sizes"])]
+    return Program(large, compile_at, donated), Program(small, run_at, donated)
+
+
+def compile_program(task: Task, program: Program) -> Profile:
+    mesh = meshes.mesh(task.device, **task.axes)
+    leaves, tree = jax.tree.flatten(task.arguments(mesh, **program.sizes))
+
+    def your_answer(*leaves: Any) -> Any:
+        return program.exported.call(*jax.tree.unflatten(tree, leaves))
+
+    with _blaming_the_answer():
+        jitted = jax.jit(your_answer, donate_argnums=program.donated)
+        return profile(jitted, *leaves, cycles=False, timeout=COMPILE_SECONDS)
+
+
+def reference_program(task: Task, sizes: Sizes) -> tuple[Any, str]:
+    """The reference's jaxpr, and the outline of its result."""
+    mesh = cpu_mesh(**task.axes)
+    with jax.set_mesh(mesh):
+        trace = jax.make_jaxpr(task.wrap(task.reference), return_shape=True)
+        closed, result = trace(*task.arguments(mesh, **sizes))
+    return closed.jaxpr, outline(result)
+
+
+def _inputs(task: Task, mesh: Any, sizes: Sizes, seed: int) -> Any:
+    rng = np.random.default_rng(seed)
+
+    def draw(leaf: Any) -> jax.Array:
+        if np.issubdtype(leaf.dtype, np.integer):
+            values = rng.integers(task.integers_below(sizes), size=leaf.shape)
+        elif leaf.dtype == bool:
+            values = rng.random(leaf.shape) < 0.7
+        else:
+            values = 0.3 * rng.standard_normal(leaf.shape, np.float32)
+        return jax.device_put(np.asarray(values, leaf.dtype), leaf.sharding)
+
+    return jax.tree.map(draw, task.arguments(mesh, **sizes))
+
+
+def _run(task: Task, fn: Callable[..., Any], sizes: Sizes, seed: int) -> list[np.ndarray]:
+    mesh = cpu_mesh(**task.axes)
+    with jax.set_mesh(mesh):
+        return jax.tree.leaves(equivalence.run(fn, _inputs(task, mesh, sizes, seed), RUN_SECONDS))
+
+
+_right_results: dict[str, list[np.ndarray]] = {}  # a student checks one task many times
+
+
+def run_program(task: Task, program: Program, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Each output on random inputs, with the reference's."""
+    if (key := f"{task.id} {program.sizes} {seed}") not in _right_results:
+        _right_results.clear()
+        _right_results[key] = _run(task, task.wrap(task.reference), program.sizes, seed)
+    with _blaming_the_answer():
+        got = _run(task, program.exported.call, program.sizes, seed)
+        pairs = zip(got, _right_results[key], strict=True)
+        return [(np.asarray(a, np.float64), np.asarray(b, np.float64)) for a, b in pairs]
+
+
+def difference(name: str, got: np.ndarray, want: np.ndarray, tolerance: float) -> str | None:
+    if got.shape != want.shape:
+        return f"{name} has shape {got.shape}, and should have shape {want.shape}."
+    gap, scale = equivalence.largest_error(got, want)
+    scale = scale or 1.0
+    if gap <= tolerance * scale:
+        return None
+    if not np.isfinite(got).all():
+        return f"{name} holds NaN or infinity."
+    if not got.any():
+        return f"{name} is zero throughout, so nothing flows into it."
+    factor = float(np.vdot(got, want) / np.vdot(want, want)) if want.any() else 0.0
+    if got.ndim and np.abs(got - factor * want).max() <= tolerance * scale * abs(factor):
+        return (
+            f"{name} is {factor:.4g} times what it should be. Look for a missing or extra factor."
+        )
+    if got.ndim:
+        return f"{name} is off by up to {gap / scale:.2%} of its largest value."
+    ratio = f", {factor:.3g} times the" if 0 < abs(factor) < 0.6 or abs(factor) > 1.6 else ", not"
+    return f"{name} is {float(got):.6g}{ratio} {float(want):.6g} that the original gives."

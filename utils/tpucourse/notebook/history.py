@@ -1,0 +1,43 @@
+"""What a student's checks have said, kept on disk so that it outlasts the kernel.
+
+Running a line again replaces what that line said. Of several lines the best counts, as in grading.
+"""
+
+import hashlib
+import json
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from tpucourse.exercises.definition import STATUSES, Status
+from tpucourse.notebook import setup
+from tpumem.compiler import runtime
+from tpumem.formats.files import atomic_write
+
+FORMAT = 1
+
+
+def _path(exercise_id: str) -> Path:
+    """Each folder of notebooks, and each variant, has a history of its own."""
+    whose = hashlib.sha256(f"{Path.cwd()}/{setup.variant()}".encode(errors="replace"))
+    return runtime.cache_folder() / "checks" / whose.hexdigest()[:16] / f"{exercise_id}.json"
+
+
+@cache
+def _lines(path: Path) -> dict[str, Status]:
+    """Read once, so that a kernel remembers its own checks even if it cannot write."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        if (saved := json.loads(path.read_bytes()))["format"] == FORMAT:
+            return {line: said for line, said in saved["lines"].items() if said in STATUSES}
+    return {}
+
+
+def remember(exercise_id: str, line: str, status: Status) -> None:
+    path = _path(exercise_id)
+    _lines(path)[line] = status
+    with suppress(OSError), atomic_write(path) as draft:
+        draft.write_text(json.dumps({"format": FORMAT, "lines": _lines(path)}))
+
+
+def best(exercise_id: str) -> Status | None:
+    return min(_lines(_path(exercise_id)).values(), key=STATUSES.index, default=None)
