@@ -27,7 +27,7 @@ class Key:
         return self._derive(f"variant/{canonical(student) if self.per_student else ''}")[:12]
 
     def seed(self, occasion: str = "") -> int:
-        """For the sizes and inputs that programs are judged on."""
+        """For the inputs that programs are judged on."""
         return int(self._derive(f"seed/{occasion}")[:15], 16)
 
 

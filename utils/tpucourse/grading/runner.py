@@ -76,13 +76,12 @@ def _finding(event: Event) -> Finding | None:
 
 
 def _errors(outcome: Outcome) -> list[list[Any]]:
-    """An unfilled stub, and a line that only Colab can run, are not worth a remark."""
-    expected = re.compile(r"NotImplementedError|ModuleNotFoundError: .*'google\.colab")
+    """An unfilled stub is not worth a remark."""
     return [
         [event["cell"], error[:400]]
         for event in outcome.events
         if type(event.get("cell")) is int and isinstance(error := event.get("error"), str)
-        if not expected.match(error)
+        if not error.startswith("NotImplementedError")
     ]
 
 
