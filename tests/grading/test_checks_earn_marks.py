@@ -73,7 +73,7 @@ def test_an_untidy_notebook_earns_what_its_checks_showed(tmp_path):
 ORDINARY = {
     "in a new cell below the check": [*answered(), f"kept_bytes = {KEPT}"],
     "in a copy above the stub": after_imports(answered(), f"{ASK}\nkept_bytes = {KEPT}"),
-    "with a name from a demonstration": answered(kept_bytes=f"{KEPT} * bool(widened)"),
+    "with a name from a demonstration": answered(kept_bytes=f"{KEPT} * bool(python_loop)"),
     "beside a line that ends the kernel": answered(kept_bytes=f"{KEPT}\nos._exit(1)"),
 }
 
