@@ -27,6 +27,9 @@ PROOFS = [
     (unseen.replicas, "reshard", 0.8),
     (unseen.stacked_replicas, "shard_optimizer", 0.8),
     (unseen.experts, "weight_layout", 0.95),
+    (unseen.layers_last, "weight_layout", 0.95),
+    (unseen.mixture, "weight_layout", 0.95),
+    (unseen.two_convolutions, "checkpoint", 0.95),
     (unseen.serving, "weight_type", 0.95),
     (unseen.moving_average, "donate", 0.95),
     (unseen.tiny_axes, "layout", 0.95),
@@ -76,6 +79,19 @@ def test_the_cause_comes_first(program, first, words, never):
         assert remedy.caution and remedy.advice.endswith(f"Caution: {remedy.caution}")
 
 
+@pytest.mark.parametrize(
+    ("program", "never"),
+    [
+        (unseen.contrastive, {"unstack", "accumulate"}),
+        (unseen.diffusion, {"unstack", "accumulate"}),
+        (unseen.pooled, {"tiled_loss"}),
+    ],
+)
+def test_what_would_do_harm_is_not_advised(program, never):
+    assert compiled(program).peak_bytes > 0.85 * compiled(program).capacity_bytes
+    assert not never & remedies(program).keys()
+
+
 def test_statistics_over_the_batch_are_found_without_a_name():
     assert "stage_0/Dense_0 at unseen.py" in str(diagnosis(unseen.batch_statistics))
     assert "unstacking the batch would change the results" in str(
@@ -95,6 +111,11 @@ def test_each_axis_is_named_for_what_it_counts():
         "the 20 counts a loop's trips, which are layers; 24 is the batch, as in signal "
         "(bf16[24,1536,768]); 1536 is the length of the sequence"
     ) in str(diagnosis(unseen.generous_policy))
+
+
+@pytest.mark.slow
+def test_an_axis_of_microbatches_is_not_the_batch():
+    assert "40 is the batch, as in tokens (s32[3,40,1500])" in str(diagnosis(unseen.microbatches))
 
 
 def test_a_remedy_that_is_not_enough_comes_with_the_next_step():

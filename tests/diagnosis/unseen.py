@@ -3,12 +3,10 @@
 import functools
 import math
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 from jax.ad_checkpoint import checkpoint_name
-from jax.experimental.pallas.ops.tpu.flash_attention import flash_attention
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -76,6 +74,8 @@ def wave(remedy):
 
 
 def attention(remedy):
+    from jax.experimental.pallas.ops.tpu.flash_attention import flash_attention
+
     def loss(weights, x):
         q, k, v = (jnp.einsum("bsd,dhe->bhse", x, w) for w in weights)
         if remedy:
@@ -225,6 +225,58 @@ def experts(remedy):
     return answer, array(*shape, dtype="bfloat16"), array(200, 10_240, dtype="bfloat16")
 
 
+def layers_last(remedy):
+    """Weights whose axis of layers comes last."""
+
+    def loss(params, x):
+        layers = params if remedy else jnp.moveaxis(params, 2, 0)
+        return jax.lax.scan(lambda x, w: (jnp.sin(x @ w), None), x, layers)[0].var()
+
+    shape = (128, 3072, 3072) if remedy else (3072, 3072, 128)
+    return jax.grad(loss, 1), array(*shape, dtype="bfloat16"), array(40, 3072, dtype="bfloat16")
+
+
+def mixture(remedy):
+    """Frozen experts, stored with the layer axis after the expert axis."""
+
+    def answer(frozen, x):
+        def layer(x, w):
+            return jnp.tanh(jnp.einsum("ecd,edf->ecf", x, w)), None
+
+        return jax.lax.scan(layer, x, frozen if remedy else frozen.swapaxes(0, 1))[0]
+
+    shape = (30, 12, 2560, 2560) if remedy else (12, 30, 2560, 2560)
+    return answer, array(*shape, dtype="bfloat16"), array(12, 64, 2560, dtype="bfloat16")
+
+
+def two_convolutions(remedy):
+    def stage(x, kernel):
+        x = jax.lax.conv_general_dilated(
+            x, kernel, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC")
+        )
+        return jax.nn.silu((x - x.mean((0, 1, 2))) / x.std((0, 1, 2)))
+
+    def loss(kernels, images):
+        first = (jax.checkpoint(stage) if remedy else stage)(images, kernels[0])
+        return stage(first, kernels[1]).var()
+
+    return jax.grad(loss), [array(3, 3, 16, 256), array(3, 3, 256, 256)], array(384, 80, 80, 16)
+
+
+def microbatches(_):
+    """The first axis of the tokens counts the trips of a loop, and the batch is the second."""
+
+    def step(params, tokens):
+        def loss(params, part):
+            logits = params["in"][part] @ params["out"]
+            return optax.softmax_cross_entropy_with_integer_labels(logits, part).sum()
+
+        return jax.lax.map(lambda part: jax.grad(loss)(params, part), tokens)
+
+    params = {"in": array(30_000, 128), "out": array(128, 30_000)}
+    return step, params, array(3, 40, 1500, dtype="int32")
+
+
 def serving(remedy):
     def answer(params, x):
         return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w).astype(x.dtype), None), x, params)[0]
@@ -246,27 +298,55 @@ def tiny_axes(remedy):
     return lambda x: jnp.exp(x).max(), array(*((math.prod(shape),) if remedy else shape))
 
 
-class Normalized(nn.Module):
-    remat: bool
+def batch_statistics(remedy):
+    import flax.linen as nn  # which not every tested stack has
 
-    @nn.compact
-    def __call__(self, x):
-        for number in range(4):
-            x = (nn.remat(Stage) if self.remat else Stage)(name=f"stage_{number}")(x)
+    class Stage(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            h = nn.Dense(2048)(x)
+            h = (h - h.mean((0, 1))) * jax.lax.rsqrt(h.var((0, 1)) + 1e-5)  # with no telling name
+            return x + nn.Dense(256)(nn.gelu(h))
+
+    class Normalized(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            for number in range(4):
+                x = (nn.remat(Stage) if remedy else Stage)(name=f"stage_{number}")(x)
+            return x.var()
+
+    model, x = Normalized(), array(640, 400, 256)
+    return jax.grad(model.apply), jax.eval_shape(model.init, jax.random.key(0), x), x
+
+
+def contrastive(_):
+    def loss(towers, left, right):
+        scores = jnp.sin(left @ towers[0]) @ jnp.sin(right @ towers[1]).T
+        return -jnp.trace(jax.nn.log_softmax(scores))
+
+    return jax.grad(loss), [array(320, 256)] * 2, array(73_728, 320), array(73_728, 320)
+
+
+def diffusion(_):
+    """A field whose rows affect each other, and no weights that examples would share."""
+
+    def energy(rate, x):
+        for _ in range(6):
+            x = jnp.tanh(x + rate * jnp.roll(x, 1, 0))
         return x.var()
 
-
-class Stage(nn.Module):
-    @nn.compact
-    def __call__(self, x):
-        h = nn.Dense(2048)(x)
-        h = (h - h.mean((0, 1))) * jax.lax.rsqrt(h.var((0, 1)) + 1e-5)  # with no telling name
-        return x + nn.Dense(256)(nn.gelu(h))
+    return jax.grad(energy), array(), array(20_480, 30_720)
 
 
-def batch_statistics(remedy):
-    model, x = Normalized(bool(remedy)), array(640, 400, 256)
-    return jax.grad(model.apply), jax.eval_shape(model.init, jax.random.key(0), x), x
+def pooled(_):
+    """A wide hidden array is averaged over the sequence, and the labels are for whole examples."""
+
+    def loss(params, x, labels):
+        logits = jax.nn.gelu(x @ params[0]).mean(1) @ params[1]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).sum()
+
+    params = [array(256, 12_288), array(12_288, 10)]
+    return jax.grad(loss), params, array(400, 900, 256), array(400, dtype="int32")
 
 
 @functools.cache

@@ -72,6 +72,7 @@ def kinds(text):
             100.5 * GiB,
             95.5 * GiB,
         ),
+        ("out of memory (Used 20.00G of 15.75G).", 20 * GiB, 15.75 * GiB),
         ("for HLO temporaries (40.00G) exceeds available HBM (31.25G)", 40 * GiB, 31.25 * GiB),
         (
             "Can't reduce memory use below 2.79GiB (3000000000 bytes) by rematerialization; only "
@@ -154,6 +155,24 @@ def test_the_end_of_a_list_keeps_its_numbers_and_gets_no_blame():
 def test_the_framework_may_show_only_in_a_log_s_prefix():
     prefix = "2022-01-05 10:00:00.5: E tensorflow/compiler/xla/xla_client/xla_util.cc:90] "
     assert tpumem.load(prefix + ALLOCATE.format("1.00G", "9.00M")).framework == "PyTorch/XLA"
+
+
+def test_one_clause_about_padding_is_read():
+    text = said("utilization: Unpadded (512.00M) Padded (8.00G)")
+    assert "temporaries 8.00 GiB, padding 7.50 GiB" in text and "Most of the temp" in text
+
+
+def test_a_listed_argument_is_not_taken_for_the_batch():
+    text = GPU.format(wanted=2 * GiB, arguments="2.00GiB", temporaries="2.00GiB", total="4.00GiB")
+    text += "Buffer 1:\nSize: 2.00GiB\nEntry Parameter Subshape: f32[512,256,4096]\n"
+    text += "Buffer 2:\nSize: 2.00GiB\nXLA Label: fusion\nShape: f32[512,256,4096]\n"
+    text += "Buffer 3:\nSize: 8.00MiB\nEntry Parameter Subshape: f32[512,4096]\n"
+    assert "is the batch" not in said(text) and "unstack" not in kinds(text)
+
+
+def test_tensorflow_s_own_allocator():
+    profile = tpumem.load("OOM when allocating tensor with shape[8,8] by allocator GPU_0_bfc")
+    assert (profile.device.name, profile.framework, profile.fits) == ("GPU", "TensorFlow", False)
 
 
 def test_a_gpu_s_list_does_not_overrun_its_totals():
@@ -291,6 +310,25 @@ def test_a_memory_usage_report():
     )
     assert profile.peak_bytes == 768 * MiB
     assert [b.shape.brief for b in profile.buffers] == ["f32[8192,16384]", "bf16[8192,16384]"]
+
+
+def test_an_error_that_ends_with_a_usage_report():
+    profile = tpumem.load(
+        HEADLINE.format("20.00G", "15.75G", "4.25G") + "Memory usage report:\n"
+        "Total bytes used: 21474836480 (20.00GiB)\n16.00GiB( 80%); 16.00GiB; 0; 1; f32[65536,65536]"
+    )
+    assert (profile.fits, profile.buffers[0].bytes) == (False, 16 * GiB)
+
+
+def test_the_words_after_a_message_give_no_figures():
+    remark = "\nI used 20 GB of 40 GB, with global 64 batches and arguments 2 before."
+    for text in (
+        ALLOCATE.format("1.00G", "9.00M"),
+        "Out of memory while trying to allocate 9 bytes.",
+    ):
+        profile = tpumem.load(text + remark)
+        assert (profile.peak_bytes, profile.capacity_bytes) == (None, None)
+        assert profile.notes == tpumem.load(text).notes
 
 
 def test_viewer_json_of_a_program_without_temporaries():

@@ -8,11 +8,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from tpumem.diagnosis.changes import Change, shrink
+from tpumem.diagnosis.changes import Change, shrink, total
 from tpumem.diagnosis.evidence import Evidence, mesh_axes, named, where
 from tpumem.diagnosis.flow import dims_of, results_of
 from tpumem.diagnosis.lifetimes import Lifetime, phase
-from tpumem.diagnosis.roles import is_index, slice_dims
+from tpumem.diagnosis.roles import slice_dims
 from tpumem.diagnosis.spike import writer
 from tpumem.model import Op, size
 
@@ -20,6 +20,7 @@ _LARGE = 0.25  # of the peak, or of the largest buffer
 _REPEATED = 3
 _LONG_LOOP = 16  # trips
 _LOSS_TILE = 512  # the default of tiled_cross_entropy
+_MOST_PARTS = 4096  # of a batch
 _LEAST_VOCABULARY = 1000
 
 _UNSTACK_SCOPE = r"(?<!jit\()\bunstack\b"  # the scope that tpumem.unstack opens
@@ -36,10 +37,6 @@ _INDEPENDENT = (
     "this is exact only if examples do not affect each other, as they do in batch normalization "
     "or a contrastive loss, and if a mean is still taken over the whole batch."
 )
-
-
-def _total(lifetimes: Sequence[Lifetime]) -> int:
-    return sum(life.bytes for life in lifetimes)
 
 
 def _stands_out(evidence: Evidence, n_bytes: int) -> bool:
@@ -70,7 +67,7 @@ def _saved_by_loops(evidence: Evidence) -> Iterator[Change]:
     for life in evidence.at_peak:
         if life.stacked and evidence.roles.of(life) == "saved activations":
             loops[life.loop.name if life.loop else ""].append(life)
-    stacks = max(loops.values(), key=_total, default=[])
+    stacks = max(loops.values(), key=total, default=[])
     if not stacks:
         return
     loop = stacks[0].loop
@@ -82,7 +79,7 @@ def _saved_by_loops(evidence: Evidence) -> Iterator[Change]:
     subject = f"the loop{evidence.place(loop)}"
     if spare:
         yield from _checkpoint_loop(evidence, spare, subject, trips)
-    n, is_all = loop.trips or 1, _total(carries) > 0.9 * evidence.total_bytes
+    n, is_all = loop.trips or 1, total(carries) > 0.9 * evidence.total_bytes
     if carries and n >= _LONG_LOOP and (evidence.is_tight or is_all):
         root = math.isqrt(n)
         inner = next((k for k in range(root, root // 2, -1) if n % k == 0), root)
@@ -90,7 +87,7 @@ def _saved_by_loops(evidence: Evidence) -> Iterator[Change]:
         yield Change(
             "nested_scan",
             f"Try nested scans: {subject} keeps its carry for {trips}, "
-            f"{size(_total(carries))} in all, which a checkpoint on its body does not free.",
+            f"{size(total(carries))} in all, which a checkpoint on its body does not free.",
             f"Scan over {n // inner} blocks, each a jax.checkpoint around a scan of {inner} "
             f"trips{rest}. That costs one more forward pass.",
             shrink(carries, (inner + n / inner) / n),
@@ -112,7 +109,7 @@ def _checkpoint_loop(
     evidence: Evidence, spare: list[Lifetime], subject: str, trips: str
 ) -> Iterator[Change]:
     top = spare[0]
-    saves = f"saves {size(_total(spare))} for the backward pass, a slice for {trips}"
+    saves = f"saves {size(total(spare))} for the backward pass, a slice for {trips}"
     ops = evidence.flow.ops
     around = (ops[name] for name in (top.last_user.inside if top.last_user else ()) if name in ops)
     reader = next((op for op in around if op.trips == top.dims[0]), None)
@@ -128,7 +125,8 @@ def _checkpoint_loop(
             shrink(spare),
         )
     else:
-        unstack = ", or use tpumem.unstack" if "examples" in trips else ""
+        may_be_batch = top.dims[0] == evidence.roles.batch and "which are" not in trips
+        unstack = " or, if it runs over examples, use tpumem.unstack" if may_be_batch else ""
         yield Change(
             "checkpoint",
             f"Try a checkpoint inside {subject}: it {saves}.",
@@ -149,7 +147,8 @@ def _leaner_policy(evidence: Evidence, cause: str, saved: list[Lifetime]) -> Ite
     if evidence.is_tight and saved[0].stacked:
         yield Change(
             "offload",
-            f"Or keep what the policy saves, {size(_total(saved))} for each device, on the host.",
+            f"Try host offload: the {size(total(saved))} that the remat policy saves on each "
+            "device can wait in the host's memory.",
             "Use jax.checkpoint_policies.save_and_offload_only_these_names, or for matrix products "
             "offload_dot_with_no_batch_dims. Nothing more is recomputed, but the transfers take "
             "time.",
@@ -164,7 +163,7 @@ def _checkpoint_unseen_loop(evidence: Evidence, stacks: list[Lifetime]) -> Chang
         "checkpoint",
         f"Try saving less in a loop{evidence.place(top)}: {named(top.buffer)} seems to hold a "
         f"slice for each of a scan's {top.dims[0]} trips, which are often layers, and such "
-        f"stacks take {size(_total(stacks))}.",
+        f"stacks take {size(total(stacks))}.",
         "Wrap the loop's body in jax.checkpoint. If it has one, give it a policy that saves less. "
         "If it saves only the carry, shard that, offload it to the host, or nest two scans.",
         shrink(stacks),
@@ -179,7 +178,7 @@ def _repeated(evidence: Evidence) -> list[list[Lifetime]]:
             scope = re.sub(r"\d+", "", life.buffer.scope)
             alike[life.dims, life.bytes, life.buffer.source, scope].append(life)
     sets = [found for found in alike.values() if len(found) > 1 and len(found[0].dims) > 1]
-    return sorted(sets, key=_total, reverse=True)
+    return sorted(sets, key=total, reverse=True)
 
 
 def _covers_batch(evidence: Evidence, copies: list[Lifetime]) -> bool:
@@ -206,7 +205,7 @@ def _saved_by_layers(evidence: Evidence) -> Iterator[Change]:
             shrink(copies[1:]),
         )
         return
-    # Each layer still keeps its input, which is taken to be the smallest set of full rank.
+    # Each layer still keeps its input, taken to be the smallest wide set with the fewest axes.
     widths = [s for s in sets if len(s) >= len(copies) - 1 and 32 * s[0].bytes >= top.bytes]
     inputs = min(widths, key=lambda found: (len(found[0].dims), found[0].bytes))
     inner = [life for found in sets if found is not inputs for life in found[1:]]
@@ -215,7 +214,7 @@ def _saved_by_layers(evidence: Evidence) -> Iterator[Change]:
     if _is_checkpointed(op for op in users if phase(op) == "backward"):
         cause = f"the layers have a checkpoint, but its policy still saves {waits}."
         yield from _leaner_policy(evidence, cause, inner) if inner else ()
-    elif _total(inner) > _total(inputs):
+    elif total(inner) > total(inputs):
         yield Change(
             "checkpoint",
             f"Try a checkpoint around each layer: {waits} wait for the backward pass.",
@@ -255,7 +254,8 @@ def _unstack_batch(evidence: Evidence) -> Iterator[Change]:
             "unstack",
             f"Try unstacking the batch: {named(top.buffer)}{evidence.place(top)} holds all "
             f"{roles.batch} examples at once.",
-            "Wrap the code that makes and uses it in tpumem.unstack, which handles one at a time.",
+            "Wrap the code that makes and uses it in tpumem.unstack, which handles one at a time."
+            + (" Pass batch_shards if the batch is split." if evidence.devices > 1 else ""),
             shrink(_same_size(evidence, tower), 1 / roles.batch),
             _INDEPENDENT,
         )
@@ -293,10 +293,7 @@ def _is_logits(evidence: Evidence, life: Lifetime, words: int) -> bool:
     roles, flow, count = evidence.roles, evidence.flow, math.prod(life.dims)
     if not evidence.profile.has_program:
         return bool(_LOGITS.search(life.buffer.scope)) and len(life.dims) > 2
-    rows = {math.prod(dims_of(b)) for b in roles.arguments("inputs") if is_index(b)} - {1}
-    if rows and roles.batch and roles.sequence:
-        rows.add(roles.batch * roles.sequence)
-    if words not in roles.weight_lengths or count // words not in rows:
+    if words not in roles.weight_lengths or count // words not in roles.label_counts:
         return False
     readers = (
         op
@@ -320,7 +317,7 @@ def _tile_loss(evidence: Evidence) -> Iterator[Change]:
         if _stands_out(evidence, top.bytes) and _is_logits(evidence, top, words):
             tokens = math.prod(top.dims) // words
             action = "Give tpumem.tiled_cross_entropy the hidden states and the output weights."
-            if any(n > 1 for _, n in evidence.profile.mesh):
+            if evidence.devices > 1:
                 action += (
                     " Pass batch_shards if the batch is split. If the vocabulary is, "
                     "tpumem.vocab_parallel_cross_entropy sends less."
@@ -341,7 +338,7 @@ def _is_scores(evidence: Evidence, life: Lifetime) -> bool:
     """Whether it has two axes of one length, for queries and keys, and some sign of attention."""
     dims, roles = slice_dims(life), evidence.roles
     twice = [n for n, count in Counter(dims).items() if count > 1 and n >= 128]
-    if not twice or len(dims) < 3:
+    if not twice or len(dims) < 3 or not roles.is_activation(life):
         return False
     length = max(twice)
     has_heads = len(dims) > 3 or math.prod(dims) > (roles.batch or math.inf) * length**2
@@ -353,14 +350,15 @@ def _is_scores(evidence: Evidence, life: Lifetime) -> bool:
     if not evidence.profile.has_program:  # [batch, heads, queries, keys], and no image
         is_square = len(dims) == 4 and dims[2:] == (length, length) and length >= 512
         return is_square and 4 <= dims[1] <= 128 and "conv" not in life.buffer.scope
-    return length == roles.sequence and is_plain and has_heads
+    # Where a weight has an axis of that length too, an axis of experts would look like heads.
+    experts = {dims[0] for dims in map(dims_of, roles.arguments("parameters")) if len(dims) == 3}
+    is_by_head = dims[-2:] == (length, length) and dims[-3] not in experts | {roles.batch}
+    return length == roles.sequence and has_heads and (is_plain or is_by_head)
 
 
 def _flash_attention(evidence: Evidence) -> Iterator[Change]:
-    scores = [life for life in evidence.activations if _is_scores(evidence, life)]
-    held = set(map(id, scores))
-    at_peak = [life for life in evidence.at_peak if id(life) in held]
-    if not at_peak or not _stands_out(evidence, _total(at_peak)):
+    at_peak = [life for life in evidence.at_peak if _is_scores(evidence, life)]
+    if not at_peak or not _stands_out(evidence, total(at_peak)):
         return
     top, device = at_peak[0], evidence.profile.device
     kernel = (
@@ -371,9 +369,9 @@ def _flash_attention(evidence: Evidence) -> Iterator[Change]:
     yield Change(
         "flash_attention",
         f"Try flash attention: {named(top.buffer)}{evidence.place(top)} looks like attention's "
-        f"score for every pair of positions, and such arrays take {size(_total(at_peak))}.",
+        f"score for every pair of positions, and such arrays take {size(total(at_peak))}.",
         f"Use {kernel}, which never holds them.",
-        shrink(scores),
+        shrink(life for life in evidence.activations if _is_scores(evidence, life)),
         "its rounding differs, and the kernel must support your mask, bias and dropout.",
     )
 
@@ -383,22 +381,23 @@ def _accumulate(evidence: Evidence) -> Iterator[Change]:
     batch = roles.batch or 1
     if batch == 1 or not evidence.is_tight or not evidence.flow.has_gradient:
         return
-    batched = [life for life in evidence.activations if roles.has_batch(life)]
-    held = _total([life for life in evidence.at_peak if roles.has_batch(life)])
-    gradients = sum(buffer.bytes for buffer in evidence.trained)
-    added = max(0, gradients - _total(evidence.with_role("gradients")))
+    if evidence.coupling and evidence.coupling.is_pairwise:  # parts would give another loss
+        return
+    batched = filter(roles.grows_with_batch, evidence.activations)
+    held = total(life for life in evidence.at_peak if roles.grows_with_batch(life))
+    added = max(0, total(evidence.trained) - total(evidence.with_role("gradients")))
     room = 0.9 * (profile.capacity_bytes or 0) - (evidence.total_bytes - held + added)
-    steps = next((k for k in range(2, batch) if batch % k == 0 and held / k <= room), batch)
-    coupling = (
-        f"{evidence.coupling}, so the results will change: each part gets its own statistics."
+    steps = next(
+        (k for k in range(2, min(batch, _MOST_PARTS)) if batch % k == 0 and held / k <= room), batch
     )
+    own_statistics = "the results will change, since each part gets its own batch statistics."
     yield Change(
         "accumulate",
         f"Try gradient accumulation: {size(held)} of the peak grows with the batch of {batch}.",
         f"Take the gradient of {steps} parts of the batch in a jax.lax.scan, add them up, and "
         "update once.",
         shrink(batched, 1 / steps),
-        coupling if evidence.coupling else _INDEPENDENT,
+        own_statistics if evidence.coupling else _INDEPENDENT,
         added,
     )
 
@@ -410,10 +409,10 @@ def _narrow_activations(evidence: Evidence) -> Iterator[Change]:
 
     wide = list(filter(is_wide, evidence.at_peak))
     # A few large f32 arrays, such as the logits and their gradient, are wide on purpose.
-    if evidence.is_tight and wide and _total(wide[_REPEATED:]) >= _LARGE * wide[0].bytes:
+    if evidence.is_tight and wide and total(wide[_REPEATED:]) >= _LARGE * wide[0].bytes:
         yield Change(
             "bf16",
-            f"Try computing in bf16: {size(_total(wide))} of activations are f32.",
+            f"Try computing in bf16: {size(total(wide))} of activations are f32.",
             "Cast the inputs and weights to bfloat16 in the forward pass, and keep the "
             "parameters and the loss in f32.",
             shrink(filter(is_wide, evidence.activations), 0.5),

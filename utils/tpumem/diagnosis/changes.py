@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from tpumem.diagnosis.evidence import Chain
 from tpumem.diagnosis.lifetimes import Lifetime
+from tpumem.model import Buffer
 
 Kind = Literal[
     "checkpoint",
@@ -29,6 +29,10 @@ Kind = Literal[
 ]
 
 
+def total(held: Iterable[Lifetime | Buffer]) -> int:
+    return sum(each.bytes for each in held)
+
+
 def shrink(lifetimes: Iterable[Lifetime], share_left: float = 0) -> dict[int, float]:
     """For `Change.shares`: each of `lifetimes` keeps `share_left` of its bytes."""
     return {id(life.chain): share_left for life in lifetimes}
@@ -36,8 +40,11 @@ def shrink(lifetimes: Iterable[Lifetime], share_left: float = 0) -> dict[int, fl
 
 @dataclass(frozen=True)
 class Change:
-    """`added_bytes` is memory that the change needs throughout. It is negative for a saving in
-    what a message counts and does not list."""
+    """A `cause` and an `action`, in sentences, and a `caution` if the results could change.
+
+    `added_bytes` is memory that the change needs throughout. It is negative for a saving in what
+    a message counts and does not list.
+    """
 
     kind: Kind
     cause: str
@@ -45,9 +52,6 @@ class Change:
     shares: Mapping[int, float]  # what is left of each chain, by its id
     caution: str = ""
     added_bytes: int = 0
-
-    def share_left(self, chain: Chain) -> float:
-        return self.shares.get(id(chain), 1)
 
     def overlaps(self, other: "Change") -> bool:
         """Whether the two are other ways to free the same memory, and so do not add up."""

@@ -1,15 +1,17 @@
 """What is known about a profile's peak, and the phrases that findings and remedies use for it."""
 
+import heapq
 import math
+import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
 from tpumem.cost.collectives import Collective, collectives
-from tpumem.diagnosis.coupling import find_coupling
+from tpumem.diagnosis.coupling import Coupling, find_coupling
 from tpumem.diagnosis.flow import Flow, dims_of
 from tpumem.diagnosis.lifetimes import Lifetime, Lifetimes, Region, regions
 from tpumem.diagnosis.module_paths import ModulePaths
@@ -20,6 +22,7 @@ from tpumem.model import Buffer, BufferKind, Op, Profile, Shape, listing
 
 Chain = tuple[Buffer, ...]
 
+_MOST_LIFETIMES = 5000
 _TIGHT = 0.85  # of the capacity
 
 _PRINTED: dict[BufferKind, str] = {
@@ -60,9 +63,11 @@ class Evidence:
 
     @cached_property
     def lifetimes(self) -> list[Lifetime]:
-        """All in the program, largest first."""
-        at_peak = {id(life.chain): life for life in self.at_peak}
-        return [at_peak.get(id(life.chain), life) for life in self._lifetimes.at(None)]
+        """Those at the peak, and the others; of a very large program, only its largest others."""
+        at_peak = {id(life.chain) for life in self.at_peak}
+        others = (chain for chain in self.chains if id(chain) not in at_peak)
+        largest = heapq.nlargest(_MOST_LIFETIMES, others, key=lambda chain: chain[0].bytes)
+        return [*self.at_peak, *map(self._lifetimes.describe, largest)]
 
     @cached_property
     def flow(self) -> Flow:
@@ -106,19 +111,22 @@ class Evidence:
         ]
 
     @cached_property
-    def coupling(self) -> str | None:
-        """Words for how the examples affect each other, if anything shows that they do."""
-        found = find_coupling(self.flow, self.roles)
-        return f"An op{self.place(found[0])} {found[1]}" if found else None
+    def coupling(self) -> Coupling | None:
+        return find_coupling(self.flow, self.roles)
+
+    @property
+    def devices(self) -> int:
+        """How many the program runs on; 1 where the source does not say."""
+        return math.prod(n for _, n in self.profile.mesh)
 
     def trips_meaning(self, loop: Op) -> str:
         """What a loop runs over, as a clause, if just one thing has that length."""
         roles = self.roles
-        layers = {dims_of(b)[0] for b in roles.arguments("parameters") if len(dims_of(b)) > 2}
-        lengths: dict[str, Collection[int | None]]
-        lengths = {"layers": layers, "examples": {roles.batch}, "positions": {roles.sequence}}
-        meanings = [name for name, known in lengths.items() if loop.trips in known]
-        return f", which are {meanings[0]}" if len(meanings) == 1 else ""
+        stacked = (dims_of(b) for b in roles.arguments("parameters") if len(dims_of(b)) > 2)
+        is_layers = any(loop.trips in dims[:2] for dims in stacked)
+        if loop.trips is None or is_layers == (loop.trips == roles.sequence):
+            return ""
+        return ", which are layers" if is_layers else ", which are positions in the sequence"
 
     def place(self, made: Lifetime | Op, folded: bool = False) -> str:
         """` in h_0/attn at model.py:12`: as much as is known of the module and the user's line."""
@@ -189,18 +197,18 @@ class Evidence:
         temporary = next((life for life in self.at_peak if life.is_temporary), largest)
         return temporary if 4 * temporary.bytes >= largest.bytes else largest
 
-    def peak_after(self, freed: Callable[[Chain], float]) -> int:
-        """`total_bytes` if each chain took `freed(chain)` bytes less, in the same schedule."""
+    def peak_after(self, shares: Mapping[int, float]) -> int:
+        """`total_bytes`, in the same schedule, if each chain kept only its share, by its id."""
         curve = self.profile.curve
         if not curve:
-            saved = sum(min(n, freed(life.chain)) for life, n in self.listed)
-            return self.total_bytes - round(saved)
+            freed = (min(n, x.bytes * (1 - shares.get(id(x.chain), 1))) for x, n in self.listed)
+            return self.total_bytes - round(sum(freed))
         steps = [0] * (len(curve) + 1)
-        for chain in self.chains:
-            if n_bytes := round(freed(chain)):
-                steps[chain[0].start] += n_bytes
-                steps[chain[-1].end + 1] -= n_bytes
-        return max(n - less for n, less in zip(curve, accumulate(steps), strict=False))
+        for life in self.lifetimes:
+            n_bytes = round(life.bytes * (1 - shares.get(id(life.chain), 1)))
+            steps[life.start] += n_bytes
+            steps[life.end + 1] -= n_bytes
+        return max(map(operator.sub, curve, accumulate(steps)))
 
 
 @dataclass(frozen=True)

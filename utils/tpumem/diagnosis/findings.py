@@ -163,10 +163,20 @@ def _findings(evidence: Evidence, parts: Composition) -> Iterator[str | None]:
     yield from _buffers(evidence)
     yield _next_peak(evidence)
     yield _composition_sentence(evidence, parts)
-    if evidence.coupling:
-        yield f"{evidence.coupling}, so unstacking the batch would change the results."
+    yield _coupling(evidence)
     yield _regions(evidence.regions)
     yield _traffic(evidence)
+
+
+def _coupling(evidence: Evidence) -> str | None:
+    if not (found := evidence.coupling):
+        return None
+    does = "takes statistics over the batch"
+    if found.is_pairwise:
+        does = "scores every example against every other"
+    return (
+        f"An op{evidence.place(found.op)} {does}, so unstacking the batch would change the results."
+    )
 
 
 def _positions(start: int, end: int) -> str:
@@ -215,13 +225,12 @@ def _what_it_is(evidence: Evidence, life: Lifetime) -> str | None:
         meaning = evidence.trips_meaning(life.loop) if life.loop else ""
         said.append(f"the {life.dims[0]} counts a loop's trips{meaning}")
     dims = slice_dims(life)
-    if roles.batch_input and roles.has_batch(life):
-        example = f"as in {named(roles.batch_input)}"
-        if roles.batch in dims:
-            said.append(f"{roles.batch} is the batch, {example}")
-        else:
-            said.append(f"{dims[0]} counts the tokens of the batch, {example}")
-    if roles.sequence in dims and roles.sequence != roles.batch:
+    has_batch = roles.has_batch(life)
+    if roles.batch_input and has_batch:
+        what = f"{roles.batch} is" if roles.batch in dims else f"{dims[0]} counts the tokens of"
+        said.append(f"{what} the batch, as in {named(roles.batch_input)}")
+    # Without the batch beside it, the inputs may have time first, and this is then the batch.
+    if roles.sequence in dims and roles.sequence != roles.batch and (has_batch or roles.batch == 1):
         said.append(f"{roles.sequence} is the length of the sequence")
     if said:
         return f"Of its axes, {'; '.join(said)}."

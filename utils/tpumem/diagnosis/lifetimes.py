@@ -163,11 +163,11 @@ class Lifetimes:
             if position is None or chain[0].start <= position <= chain[-1].end:
                 key = number, (position or 0) if len(chain) > 1 else 0  # which member is live
                 if key not in self._described:
-                    self._described[key] = self._describe(chain, key[1])
+                    self._described[key] = self.describe(chain, key[1])
                 alive.append(self._described[key])
         return sorted(alive, key=lambda lifetime: -lifetime.bytes)
 
-    def _describe(self, chain: tuple[Buffer, ...], position: int) -> Lifetime:
+    def describe(self, chain: tuple[Buffer, ...], position: int = 0) -> Lifetime:
         def rank(buffer: Buffer) -> tuple[bool, bool]:
             reserves = buffer.opcode in ("custom-call", "broadcast") and buffer is chain[0]
             return not reserves, buffer.start <= position <= buffer.end

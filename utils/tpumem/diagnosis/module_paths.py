@@ -79,7 +79,9 @@ class ModulePaths:
             parameters[tuple(inner), dims_of(buffer)] = path
             yield buffer.op.name, path
         for buffer in self._roles.arguments("optimizer state"):
-            yield buffer.op.name, _of_its_parameter(buffer, parameters)
+            yield buffer.op.name, _of_its_parameter(buffer, parameters) or _keys(buffer.label)[:1]
+        for buffer in self._roles.arguments("inputs"):
+            yield buffer.op.name, _keys(buffer.label)[:1] if buffer.scope else ()
 
     def of(self, life: Lifetime) -> ModulePath:
         buffer = life.buffer

@@ -1,15 +1,16 @@
 """From the changes that the rules propose to remedies, ranked, each with the peak to expect."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tpumem.diagnosis import activation_rules, state_rules
 from tpumem.diagnosis.changes import Change, Kind
 from tpumem.diagnosis.evidence import Evidence
-from tpumem.model import Buffer, MiB, listing, size
+from tpumem.model import Buffer, MiB, Profile, listing, size
 
 LEAST_GAIN = 0.1  # of the peak
+_MOST_TOGETHER = 3
 
 # What to do where the message is not from JAX. Other kinds are not offered there.
 _OUTSIDE_JAX: dict[Kind, str] = {
@@ -45,7 +46,7 @@ class Remedy:
         return cls(
             change.kind,
             " ".join(filter(None, said)),
-            tuple(life.buffer for life in evidence.at_peak if change.share_left(life.chain) < 1),
+            tuple(life.buffer for life in evidence.at_peak if id(life.chain) in change.shares),
             None if profile.peak_bytes is None else peak,
             max(0, evidence.total_bytes - peak),
             change.caution,
@@ -61,10 +62,10 @@ class Remedy:
 
 def peak_after(evidence: Evidence, changes: Sequence[Change]) -> int:
     """The peak once all of `changes` are made. Each takes its share of what the others leave."""
-    peak = evidence.peak_after(
-        lambda chain: chain[0].bytes * (1 - math.prod(c.share_left(chain) for c in changes))
-    )
-    return max(0, peak + sum(change.added_bytes for change in changes))
+    shares: dict[int, float] = {}
+    for change in changes:
+        shares |= {chain: share * shares.get(chain, 1) for chain, share in change.shares.items()}
+    return max(0, evidence.peak_after(shares) + sum(change.added_bytes for change in changes))
 
 
 def advise(evidence: Evidence) -> tuple[tuple[Remedy, ...], str | None]:
@@ -87,51 +88,56 @@ def advise(evidence: Evidence) -> tuple[tuple[Remedy, ...], str | None]:
         ((Remedy.of(evidence, change), change) for change in proposed),
         key=lambda pair: -pair[0].estimated_saving_bytes,
     )
-    offered = tuple(remedy for remedy, _ in ranked if remedy.estimated_saving_bytes >= least)
-    return offered, _next_step(evidence, [change for _, change in ranked], offered)
+    # A change may free little alone, where another peak stands behind it, and still be needed.
+    enough = _enough(evidence, [change for _, change in ranked]) if over else []
+    offered = tuple(
+        remedy
+        for remedy, change in ranked
+        if remedy.estimated_saving_bytes >= least or any(change is each for each in enough)
+    )
+    return offered, " ".join(_next_step(evidence, enough, bool(offered))) or None
 
 
-def _next_step(
-    evidence: Evidence, changes: Sequence[Change], offered: Sequence[Remedy]
-) -> str | None:
-    profile = evidence.profile
-    if not profile.over_bytes or not profile.capacity_bytes or not evidence.at_peak:
-        return None
-    room = profile.capacity_bytes - (profile.fragmentation_bytes or 0)
-    said = []
-    if offered and (offered[0].estimated_peak_bytes or 0) > room:
+def _room(profile: Profile) -> int:
+    """How high the peak may be, if fragmentation stays as it is."""
+    return (profile.capacity_bytes or 0) - (profile.fragmentation_bytes or 0)
+
+
+def _next_step(evidence: Evidence, enough: Sequence[Change], has_remedy: bool) -> Iterator[str]:
+    profile, room = evidence.profile, _room(evidence.profile)
+    if not profile.over_bytes or not evidence.at_peak:
+        return
+    if has_remedy and len(enough) != 1:
         basis = "" if profile.curve else ", counting only what the message lists"
-        said.append(f"No one remedy is estimated to bring the peak under {size(room)}{basis}.")
-        if together := _enough(evidence, changes, room):
-            kinds = listing([change.kind.replace("_", " ") for change in together], most=9)
-            said.append(
-                f"Together, {kinds} would reach about {size(peak_after(evidence, together))}."
-            )
+        yield f"No one remedy is estimated to bring the peak under {size(room)}{basis}."
+        if enough:
+            kinds = listing([change.kind.replace("_", " ") for change in enough])
+            yield f"Together, {kinds} would reach about {size(peak_after(evidence, enough))}."
         else:
-            said.append("Make the first change and look again, or spread it over more devices.")
-    elif not offered and profile.curve:
-        said.append("The evidence points to no one change that would free much.")
-    if evidence.resident_bytes > room:
-        said.append(
+            yield "Make the first change and look again, or spread the program over more devices."
+    elif not has_remedy and profile.curve:
+        yield "The evidence points to no one change that would free much."
+    is_resident = evidence.resident_bytes > room
+    if is_resident and not enough:
+        yield (
             f"The arguments and outputs alone take {size(evidence.resident_bytes)}, so it is they "
             "that must shrink, or be spread over more devices."
         )
-    elif profile.curve:  # a message's notes have their own way on
-        said.append(
+    elif profile.curve and not is_resident:  # a message's notes have their own way on
+        yield (
             "To have rewrites that keep the results found and compiled for you, use "
             "tpumem.fit(step, *args), or `tpumem run --fit` on the script."
         )
-    return " ".join(said) or None
 
 
-def _enough(evidence: Evidence, changes: Iterable[Change], room: int) -> list[Change]:
+def _enough(evidence: Evidence, changes: Iterable[Change]) -> list[Change]:
     """The best change, then the best beside it, and so on until the program fits; or none."""
     chosen: list[Change] = []
     left = list(changes)
-    while left and len(chosen) < 3:
+    while left and len(chosen) < _MOST_TOGETHER:
         best = min(left, key=lambda change: peak_after(evidence, [*chosen, change]))
         chosen.append(best)
-        if peak_after(evidence, chosen) <= room:
+        if peak_after(evidence, chosen) <= _room(evidence.profile):
             return chosen
         left = [change for change in left if not change.overlaps(best)]
     return []

@@ -13,7 +13,7 @@ from typing import Literal, get_args
 
 from tpumem.diagnosis.flow import Flow, dims_of
 from tpumem.diagnosis.lifetimes import Lifetime, phase
-from tpumem.model import HBM, Buffer, Profile
+from tpumem.model import Buffer, Profile
 
 Role = Literal[
     "parameters",
@@ -29,25 +29,27 @@ Role = Literal[
 ]
 ROLES: tuple[Role, ...] = get_args(Role)
 
-# The first word of an argument's path that is one of these gives its role.
+# The first of these words in an argument's path gives its role.
 _NAMES: dict[Role, str] = {
-    "parameters": r"param(eter)?s?|weights?|kernels?|theta|frozen|target",
-    "optimizer state": r"opt|optim|adam\w*|mu|nu|momentum|ema",
+    "parameters": r"param(eter)?s?|weights?|kernels?|theta|frozen",
+    "optimizer state": r"opt|optim|adam\w*|momentum|ema",
     "inputs": r"batch(es)?|inputs?|data|images?|tokens?|labels?|targets|ids|obs|(kv)?caches?|kv",
 }
-# These count only where the program's use of the argument says nothing.
+# These count only at the start of the path, and where the argument's use says nothing.
 _WEAK_NAMES: dict[Role, str] = {
-    "optimizer state": r"optimi[sz]er",
-    "parameters": r"ws?\d*|model|variables|layers?|bias|scale|embed\w*|adapters?",
+    "optimizer state": r"optimi[sz]er|mu|nu",
+    "parameters": r"[pw]s?\d*|model|variables|layers?|bias|scale|embed\w*|adapters?",
     "inputs": r"[xyh]s?|masks?|rngs?|keys?|frames",
 }
+_APPLIES_WEIGHTS = re.compile(r"dot_general|conv_general|pallas_call")
 _CACHE = re.compile(r"cache|kv|rng|key", re.I)  # inputs whose first axis is not the batch
 _INDICES = ("s32", "u32", "s64", "u64", "s16", "u16", "pred")
 
 
-def _named(buffer: Buffer, names: dict[Role, str]) -> Role | None:
-    label = re.sub(r"batch_?(stats|norm)|^param\.\d+$|\.target\b(?!\[)|^target$", "", buffer.label)
-    for word in re.findall(r"[a-z0-9]+", label.lower()):
+def _named(buffer: Buffer, names: dict[Role, str], most: int | None = None) -> Role | None:
+    """By the first `most` words of its path. `param.3` is the compiler's name, not the user's."""
+    label = re.sub(r"batch_?(stats|norm)|^param(eter)?\.\d+$", "", buffer.label.lower())
+    for word in re.findall(r"[a-z0-9]+", label)[:most]:
         for role, words in names.items():
             if re.fullmatch(words, word):
                 return role
@@ -83,9 +85,8 @@ class Roles:
         self._updated = {old.op.name for old, _ in flow.replacements}
         self._new_values = {id(new) for _, new in flow.replacements}
         known = {buffer.op.name: self._by_use_or_name(buffer) for buffer in self._arguments}
-        # Under pmap every argument starts with the axis of devices, which is 1 on each.
-        firsts = {dims_of(b)[:1] for b in self._arguments if b.memory_space == HBM}
-        self._skip = int(firsts == {(1,)})
+        self._has_device_axis = {dims_of(b)[:1] for b in self._arguments} == {(1,)}  # under pmap
+        self._trips = {op.trips for op in profile.ops}
         self._bytes_with = self._bytes_by_axis(lifetimes)
         self.batch_input = self._batch_input(known)
         self._roles = {b.op.name: known[b.op.name] or self._by_shape(b) for b in self._arguments}
@@ -99,7 +100,13 @@ class Roles:
             if name not in flow.read_forward:
                 return "optimizer state"
             return "parameters" if dims_of(buffer) and not is_index(buffer) else "inputs"
-        return "inputs" if is_index(buffer) else _named(buffer, _WEAK_NAMES)
+        return "inputs" if is_index(buffer) else _named(buffer, _WEAK_NAMES, most=1)
+
+    def _example_dims(self, buffer: Buffer) -> tuple[int, ...]:
+        """An argument's dims, less an axis of devices, or one of microbatches of tokens."""
+        dims = dims_of(buffer)[self._has_device_axis :]
+        is_microbatched = is_index(buffer) and len(dims) == 3 and dims[0] in self._trips
+        return dims[is_microbatched:]
 
     def _bytes_by_axis(self, lifetimes: Sequence[Lifetime]) -> Counter[int]:
         """The bytes of temporaries by their first axis. One shaped like an argument counts 1."""
@@ -115,26 +122,29 @@ class Roles:
         """The input that most temporaries start like. Examples need parameters to share."""
 
         def evidence(buffer: Buffer) -> tuple[bool, int, bool, int]:
-            dims = dims_of(buffer)[self._skip :]
+            dims = self._example_dims(buffer)
             alike = max(self._bytes_with[dims[0]], self._bytes_with[math.prod(dims[:2])])
             return known[buffer.op.name] == "inputs", alike, is_index(buffer), buffer.bytes
 
         candidates = [
             buffer
             for buffer in self._arguments
-            if known[buffer.op.name] in ("inputs", None) and dims_of(buffer)[self._skip :]
-            if not _CACHE.search(buffer.label) and dims_of(buffer)[self._skip :] != (2,)  # a key
+            if known[buffer.op.name] in ("inputs", None) and self._example_dims(buffer)
+            if not _CACHE.search(buffer.label) and self._example_dims(buffer) != (2,)  # a key
         ]
         best = max(candidates, key=evidence, default=None)
         if best is None or not any(evidence(best)[:2]):
             return None
-        first = dims_of(best)[: self._skip + 1]
-        others = (b for b in self._arguments if known[b.op.name] != "inputs" and b is not best)
-        shared = any(known[b.op.name] or dims_of(b)[: self._skip + 1] != first for b in others)
-        return best if shared or is_index(best) else None
+        if not self._profile.has_program:  # too few buffers are known for their shapes to tell
+            return best if known[best.op.name] == "inputs" else None
+        if not any(_APPLIES_WEIGHTS.search(op.scope) for op in self._profile.ops):
+            return None
+        own = self._example_dims(best)
+        others = [self._example_dims(b) for b in self._arguments if known[b.op.name] != "inputs"]
+        return best if is_index(best) or any(dims not in ((), own) for dims in others) else None
 
     def _by_shape(self, buffer: Buffer) -> Role:
-        dims = dims_of(buffer)[self._skip :]
+        dims = self._example_dims(buffer)
         if self.batch is None or not dims:
             return "unplaced"
         return "inputs" if dims[0] == self.batch else "parameters"
@@ -145,13 +155,13 @@ class Roles:
     @cached_property
     def batch(self) -> int | None:
         """The number of examples on one device."""
-        return dims_of(self.batch_input)[self._skip] if self.batch_input else None
+        return self._example_dims(self.batch_input)[0] if self.batch_input else None
 
     @cached_property
     def sequence(self) -> int | None:
         """The second axis of tokens, `[batch, sequence]`, or of `[batch, sequence, features]`."""
         for buffer in sorted(self.arguments("inputs"), key=is_index, reverse=True):
-            dims = dims_of(buffer)[self._skip :]
+            dims = self._example_dims(buffer)
             if (
                 len(dims) == (2 if is_index(buffer) else 3)
                 and dims[0] == self.batch
@@ -170,9 +180,8 @@ class Roles:
     @cached_property
     def _weight_sizes(self) -> set[tuple[int, ...]]:
         """Of each parameter, and of one layer of those that a loop runs over."""
-        trips = {op.trips for op in self._profile.ops}
         whole = [dims_of(buffer) for buffer in self.arguments("parameters")]
-        layers = [dims[1:] for dims in whole if len(dims) > 2 and dims[0] in trips]
+        layers = [dims[1:] for dims in whole if len(dims) > 2 and dims[0] in self._trips]
         return set(map(_sizes, whole + layers)) - {()}
 
     @cached_property
@@ -209,7 +218,9 @@ class Roles:
             is_summed = buffer.op.collective in ("all-reduce", "reduce-scatter")
             is_backward = made == "backward" and "rematted_computation" not in buffer.scope
             is_per_example = bool({self.batch, self.sequence} & set(life.dims[:2]) - {1})
-            if is_backward or (is_summed and self._flow.has_gradient and not is_per_example):
+            is_zeros = buffer.opcode == "broadcast" and made is None  # for a loop to add to
+            is_sum = (is_summed or is_zeros) and self._flow.has_gradient and not is_per_example
+            if is_backward or is_sum:
                 return "gradients"
             if made == "forward" and not is_per_example:
                 return "copies of weights"
@@ -217,6 +228,20 @@ class Roles:
 
     def is_activation(self, life: Lifetime) -> bool:
         return len(life.dims) > 0 and self.of(life) in ("saved activations", "other temporaries")
+
+    @cached_property
+    def label_counts(self) -> set[int]:
+        """How many whole numbers each input has. Tokens may be one longer than their labels."""
+        shapes = [self._example_dims(b) for b in self.arguments("inputs") if is_index(b)]
+        shapes += [(dims[0], dims[1] - 1) for dims in shapes if len(dims) == 2]
+        return set(map(math.prod, shapes)) - {0, 1}
+
+    def grows_with_batch(self, life: Lifetime) -> bool:
+        """As `has_batch`, or its first axes hold the tokens in other groups, such as by expert."""
+        tokens, dims = (self.batch or 0) * (self.sequence or 0), slice_dims(life)
+        is_regrouped = tokens > 0 and len(dims) > 2 and math.prod(dims[:-1]) % tokens == 0
+        is_weight = _sizes(life.dims) in self._weight_sizes
+        return self.has_batch(life) or (is_regrouped and self.is_activation(life) and not is_weight)
 
     def has_batch(self, life: Lifetime) -> bool:
         """Whether it is an activation with an axis of examples, or of all their tokens."""

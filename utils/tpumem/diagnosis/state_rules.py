@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 
-from tpumem.diagnosis.changes import Change, Kind, shrink
+from tpumem.diagnosis.changes import Change, Kind, shrink, total
 from tpumem.diagnosis.evidence import Evidence, named, printed_parts, where
 from tpumem.diagnosis.flow import dims_of
 from tpumem.diagnosis.lifetimes import Lifetime
@@ -12,10 +12,6 @@ from tpumem.hlo.proto import argument_copies
 from tpumem.model import Buffer, Shape, listing, size
 
 _DOMINANT = 0.4  # of the peak
-
-
-def _total(held: Iterable[Lifetime | Buffer]) -> int:
-    return sum(each.bytes for each in held)
 
 
 def _with_new_values(evidence: Evidence, arguments: Iterable[Buffer]) -> list[Lifetime]:
@@ -60,7 +56,7 @@ def _shard(evidence: Evidence) -> Iterator[Change]:
     repeated = [life.buffer for life in evidence.at_peak if copies.get(life.buffer.op.name, 1) > 1]
     states = {id(life.buffer) for life in evidence.with_role("optimizer state")}
     # Where only the state is split, every core still gathers the update of all the parameters.
-    whole_update = max(0, _total(evidence.trained) - _total(evidence.with_role("gradients")))
+    whole_update = max(0, total(evidence.trained) - total(evidence.with_role("gradients")))
     choices: list[tuple[Kind, str, list[Buffer], str]] = [
         ("reshard", "the arguments", repeated, "such arrays"),
         (
@@ -80,7 +76,7 @@ def _shard(evidence: Evidence) -> Iterator[Change]:
             shares |= shrink(_with_new_values(evidence, alike), 1 / count)
         yield Change(
             kind,
-            f"Try sharding {what}: {n} cores each hold the same {size(_total(buffers))}, such as "
+            f"Try sharding {what}: {n} cores each hold the same {size(total(buffers))}, such as "
             f"{named(buffers[0])}.",
             f"Name more mesh axes in the PartitionSpec of {whose}, so that each core holds its "
             "own part.",
@@ -96,7 +92,7 @@ def _shard_unlisted(evidence: Evidence) -> Iterator[Change]:
         yield Change(
             "reshard",
             f"Try shrinking the arguments: they take {size(arguments)}, which no checkpoint frees, "
-            "and are usually weights and optimizer state.",
+            "and in training are mostly weights and optimizer state.",
             "Shard them over more devices; the estimate is for twice as many. Narrower weights or "
             "an optimizer with less state also help.",
             {},
@@ -107,39 +103,48 @@ def _shard_unlisted(evidence: Evidence) -> Iterator[Change]:
 
 def _factor_optimizer(evidence: Evidence) -> Iterator[Change]:
     state = [life.buffer for life in evidence.with_role("optimizer state") if len(life.dims) > 1]
-    if not evidence.is_tight or not _total(state) >= 0.9 * _total(evidence.trained) > 0:
+    if not evidence.is_tight or not total(state) >= 0.9 * total(evidence.trained) > 0:
         return
     # Adam's update is fused with each gradient. A factored one needs the whole gradient first.
-    added = max(0, state[0].bytes - _total(evidence.with_role("gradients")))
-    moments = 2 * _total(evidence.trained)  # the rest, such as an average of the weights, stays
-    is_alone = math.prod(n for _, n in evidence.profile.mesh) == 1
+    added = max(0, state[0].bytes - total(evidence.with_role("gradients")))
+    moments = 2 * total(evidence.trained)  # the rest, such as an average of the weights, stays
     yield Change(
         "factored_optimizer",
-        f"Try an optimizer with less state: it takes {size(_total(state))}, for "
-        f"{size(_total(evidence.trained))} of parameters.",
+        f"Try an optimizer with less state: it takes {size(total(state))}, for "
+        f"{size(total(evidence.trained))} of parameters.",
         "optax.adafactor keeps a row and a column for each matrix."
-        + (" With more devices, you could shard the state instead." if is_alone else ""),
-        shrink(_with_new_values(evidence, state), max(0, 1 - moments / _total(state))),
+        + ("" if evidence.devices > 1 else " With more devices, you could shard the state."),
+        shrink(_with_new_values(evidence, state), max(0, 1 - moments / total(state))),
         "it is another optimizer, so the results change, and its settings need tuning.",
         added,
     )
+
+
+def _in_memory_order(shape: Shape) -> list[int]:
+    """The lengths of the axes, from the slowest to the fastest."""
+    return [shape.dims[axis] for axis in reversed(shape.layout)] if shape.layout else [*shape.dims]
 
 
 def _weight_layout(evidence: Evidence) -> Iterator[Change]:
     """The compiler copies a whole argument whose axes are not in the order that it is used in."""
 
     def is_transposed(life: Lifetime) -> bool:
-        dims = dims_of(original) if (original := evidence.roles.original(life)) else ()
-        return dims != life.dims and sorted(dims) == sorted(life.dims)
+        original = evidence.roles.original(life)
+        old, new = original and original.shape, life.buffer.shape
+        if not old or not new or old.dtype != new.dtype:  # a cast would still need its copy
+            return False
+        is_whole = sorted(old.dims) == sorted(new.dims)
+        return is_whole and _in_memory_order(new) not in (_in_memory_order(old), [*old.dims])
 
-    at_peak = list(filter(is_transposed, evidence.at_peak))
-    if at_peak and (original := evidence.roles.original(top := at_peak[0])):
+    top = next(filter(is_transposed, evidence.at_peak), None)
+    if top and top.buffer.shape and (original := evidence.roles.original(top)):
         yield Change(
             "weight_layout",
-            f"Try storing {original.label} in the order that it is used: {named(top.buffer)}"
-            f"{where(top.buffer, ' at ')} is a transposed copy of all of it.",
+            f"Try storing {original.label} in the order that it is used: the program makes a "
+            f"transposed copy of all {size(top.bytes)} of it{where(top.buffer, ' at ')}.",
             f"Transpose it once, outside the step, from {list(dims_of(original))} to "
-            f"{list(top.dims)}. A scan needs the axis that it runs over to come first.",
+            f"{_in_memory_order(top.buffer.shape)}. A scan needs the axis that it runs over to "
+            "come first.",
             shrink(filter(is_transposed, evidence.lifetimes)),
         )
 
@@ -160,7 +165,7 @@ def _weight_type(evidence: Evidence) -> Iterator[Change]:
     also = ", and the program makes bf16 copies of them" if casts else ""
     yield Change(
         "weight_type",
-        f"Try storing weights in bf16: {size(_total(frozen))} of weights that this program does "
+        f"Try storing weights in bf16: {size(total(frozen))} of weights that this program does "
         f"not train, such as {named(frozen[0])}, are f32{also}.",
         "Cast them once, outside the step.",
         shrink(held, 0.5) | shrink(casts),

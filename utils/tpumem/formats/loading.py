@@ -41,6 +41,9 @@ _NO_PROGRAM = (
     "a recent JAX, running a jitted function inside `with jax.profiler.trace(folder):`, or use "
     "tpumem.profile, which needs no device"
 )
+_NO_CAPACITY = (
+    "The source does not say how much HBM its TPU has; name the device to see if it fits."
+)
 
 Loadable = str | os.PathLike[str] | bytes | BaseException
 
@@ -349,10 +352,7 @@ def describe(profile: Profile) -> Profile:
     if profile.origin in ("compiled", "error message") or profile.figures or not profile.buffers:
         return profile
     if devices.is_tiled(profile):
-        note = (
-            "The source does not say how much HBM its TPU has; name the device to see if it fits."
-        )
-        return profile if profile.capacity_bytes else _noted(profile, note)
+        return profile if profile.capacity_bytes else _noted(profile, _NO_CAPACITY)
     device = profile.device or (devices.CPU if profile.origin == "trace" else Device("CPU or GPU"))
     note = f"This program was compiled for the {device.name}. On a TPU its memory would differ."
     return _noted(replace(profile, device=device), note)
@@ -386,5 +386,7 @@ def load(source: Any, module: str | None = None, *, device: str | Device | None 
     with opened(source) as (search, catalog):
         entry, notes = _choose(search, catalog, module)
         profile = entry.profile if entry.kind is FileKind.SAVED else describe(entry.profile)
+        if target:
+            profile = replace(profile, notes=tuple(n for n in profile.notes if n != _NO_CAPACITY))
         notes += [f"Passed over {problem}." for problem in search.problems[:5]]
     return _noted(profile.on(target) if target else profile, *notes)

@@ -21,8 +21,8 @@ from tpumem.model import HBM, Buffer, Device, KiB, Profile, printed_size
 # Each pattern's one group is the figure. The first pattern that is found gives it.
 _FIGURES = {
     "used": (
-        r"Used (SIZE) of|\. Used (SIZE)",
-        r"(?:required[^()]{0,80}|temporaries )\((SIZE)\)|\((SIZE)\) exceeds available",
+        r"(?-i:Used) (SIZE) of SIZE",
+        r"(?:memory required[^()]{0,80}|temporaries )\((SIZE)\)|\((SIZE)\) exceeds available",
         r"Requires (SIZE), has",
         r"allocation with size (SIZE)",
         r"Allocation \(size=(COUNT)\)",
@@ -32,7 +32,7 @@ _FIGURES = {
         r"Total bytes(?: used)?: (COUNT) \(",
     ),
     "limit": (
-        r"of (SIZE) (?:SPACE)",
+        r"(?-i:Used) SIZE of (SIZE)|of (SIZE) (?:SPACE)",
         r"available HBM \((SIZE)|has (SIZE) available|available bytes: (SIZE)",
         r"and limit (SIZE)",
         r"exceed memory \(size=(COUNT)\)",
@@ -80,6 +80,7 @@ _PHRASES = pattern(  # those that mark a piece of text as part of a message
     r"(?:Total (?:SPACE) usage >=|Program (?:SPACE) requirement|(?:SPACE) (?:capacity|limit) by"
     r"|available HBM \(|available bytes:|(?:parameter|temp|total) allocation:|possible. There are"
     r"|HLO temporaries \(|Requires SIZE, has) SIZE|HLO temp SIZE \(|SIZE reservable"
+    r"|Unpadded \(SIZE\) Padded \(SIZE|Used \d+\.\d\d[GT] of \d+\.\d\dG\b"
 )
 _SIGNS = (
     "out of memory",
@@ -88,6 +89,7 @@ _SIGNS = (
     "scoped allocation",
     "that was not possible",
     "failed to allocate",
+    "oom when allocating",
     "hbm usage",
     "available hbm",
     "hbm capacity",
@@ -99,6 +101,7 @@ _WEAK_SIGNS = ("involuntary full remat", "temp_size_in_bytes", "total bytes")
 
 _ERROR = Profile("unknown", out_of_memory=True, origin="error message")
 _WARNING = Profile("unknown", origin="compiler warning")
+_USAGE = Profile("unknown", origin="memory usage report")
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,7 @@ class _Report:
         padded, unpadded = figures.pop("padded", 0), figures.pop("unpadded", 0)
         if padded > unpadded > 0:
             figures["padding"] = padded - unpadded
+            figures.setdefault("temporaries", padded)
         elif not padded and (share := self.says(r"HLO temp SIZE \((\d\d?\.\d)% utilization")):
             held = figures["temporaries"] - figures.get("fragmentation", 0)
             figures["padding"] = round(held * (1 - float(share[1]) / 100))
@@ -126,8 +130,8 @@ class _Report:
     def _figure(self, forms: tuple[str, ...]) -> int | None:
         for form in forms:
             if found := pattern(form).search(self.text):
-                printed = found[found.lastindex or 0]
-                return (printed_bytes(printed + "B") or (0, 0))[0]
+                printed = printed_bytes(found[found.lastindex or 0] + "B")  # a COUNT has no unit
+                return printed[0] if printed else None
         return None
 
     def says(self, words: str) -> re.Match[str] | None:
@@ -218,14 +222,22 @@ def _run_time(report: _Report) -> Profile:
     is_program = bool(pattern(loading).search(report.lead + report.text[:200]))
     notes = oom_notes.run_time(report.figures, is_program, report.framework)
     buffers = tuple(read_entries(report.text, HBM, True))
-    return report.profile(_ERROR, *notes, buffers=buffers, device=report.device(None))
+    return report.profile(
+        _ERROR,
+        *notes,
+        buffers=buffers,
+        device=report.device(None),
+        peak_bytes=report.figures.get("total"),
+    )
 
 
 def _not_tpu(report: _Report) -> Profile:
-    device = devices.CPU if report.says("^Out of memory allocating") else devices.GPU
+    is_cpu = report.says("^Out of memory allocating|by allocator (?:mkl)?cpu")
+    device = devices.CPU if is_cpu else devices.GPU
     notes = oom_notes.not_tpu(device.name, report.figures, report.framework)
     buffers = tuple(read_entries(report.text, HBM, False))
-    return report.profile(_ERROR, *notes, buffers=buffers, device=device)
+    peak = report.figures.get("used") if report.says("total allocation:") else None
+    return report.profile(_ERROR, *notes, buffers=buffers, device=device, peak_bytes=peak)
 
 
 def _limit_warning(report: _Report) -> Profile:
@@ -248,7 +260,7 @@ def _resharding(report: _Report) -> Profile:
 def _memory_analysis(report: _Report) -> Profile:
     figures, peak = report.figures, None
     if {"arguments", "outputs", "temporaries"} <= figures.keys():
-        held = figures["arguments"] + figures["outputs"] - figures.get("aliased", 0)
+        held = figures["arguments"] + max(0, figures["outputs"] - figures.get("aliased", 0))
         peak = held + figures["temporaries"]
     return report.profile(Profile("unknown", origin="memory analysis"), peak_bytes=peak)
 
@@ -259,8 +271,11 @@ def _usage_report(report: _Report) -> Profile | None:
     rows, total = list(read_rows(report.text)), report.figures["used"]
     held = accumulate(row.bytes for row in rows)  # rows may overlap, and then pass the total
     buffers = tuple(row for row, n in zip(rows, held, strict=True) if n <= 1.001 * total)
-    note = "Each buffer is a place in memory that arrays use in turn, shown by its largest shape."
-    return report.profile(Profile("unknown", origin="memory usage report"), note, buffers=buffers)
+    note = (
+        "Each buffer is a place in memory that arrays use in turn, shown by its largest shape. "
+        "Some may be arguments or outputs, though all are counted as temporaries."
+    )
+    return report.profile(_USAGE, note, buffers=buffers)
 
 
 def _fragment(report: _Report) -> Profile | None:
@@ -295,7 +310,7 @@ _FORMS = (
     _Form(r"Allocation \(size=COUNT\) would exceed memory", _one_buffer),
     _Form("Attempting to (?:allocate|reserve) SIZE|Failed to allocate request for SIZE", _run_time),
     _Form("Out of memory (?:while trying to allocate|allocating) (?:COUNT bytes|SIZE)", _not_tpu),
-    _Form("ran out of memory trying to allocate SIZE", _not_tpu),
+    _Form("ran out of memory trying to allocate SIZE|OOM when allocating tensor", _not_tpu),
     _Form(r"failed to allocate SIZE \(COUNT bytes\) from device", _not_tpu),
     _Form("BufferAssignment OOM Debugging", _not_tpu, follows=200),
     _Form(r"reduce memory use below -?SIZE|input/output arguments \(COUNT\)", _limit_warning),
@@ -357,6 +372,11 @@ def read_message(pasted: str) -> Profile | None:
     if not found:
         return None
     profile, report = max(reversed(found), key=lambda each: _fullness(each[0]))
+    for usage, _ in found:  # some errors end with such a report, in place of a list
+        if usage.origin == _USAGE.origin and profile.peak_bytes and not profile.buffers:
+            profile = replace(
+                profile, buffers=usage.buffers, notes=(usage.notes[0], *profile.notes)
+            )
     warnings = {
         r.text[:6].lower(): p for p, r in found if p.origin == _WARNING.origin
     }  # by headline

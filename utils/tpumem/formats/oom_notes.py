@@ -4,6 +4,7 @@ These are the notes that need only the message's words and figures. What its buf
 left to `tpumem.diagnose`.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -55,7 +56,8 @@ _FRAMEWORKS = (
     ),
     Framework(
         "TensorFlow",
-        r"tensorflow[./](?:python|contrib)|ResourceExhaustedError|__inference_|TPUReplicate",
+        r"tensorflow[./](?:python|contrib)|:tensorflow:|tf\.keras|ResourceExhaustedError"
+        r"|__inference_|TPUReplicate|OOM when allocating tensor",
         "In TensorFlow, drop the models and tensors that are no longer needed, or use a smaller "
         "batch.",
     ),
@@ -96,6 +98,8 @@ def totals(figures: Figures) -> Iterator[str]:
     ]
     if parts:
         yield f"The message's figures: {', '.join(parts)}."
+    if 2 * figures.get("padding", 0) > figures.get("temporaries", math.inf):
+        yield "Most of the temporaries is padding, which comes from arrays with a short last axis."
     if figures.get("arguments") == 0 and figures.get("program"):
         yield "Where this form gives the arguments as 0, the program's figure may include them."
     if figures.get("reserved") and figures.get("total") == figures.get(
@@ -143,9 +147,9 @@ def on_chip(space: str, figures: Figures, buffers: tuple[Buffer, ...], text: str
         )
     # The scoped limit is a setting. The other limit is the size of the memory itself.
     is_scoped = space == "vmem" and pattern("scoped (?:allocation|vmem)").search(text)
-    can_raise = is_scoped and (wanted or 0) < _MOST_VMEM
+    can_raise = bool(is_scoped) and (wanted or 0) < _MOST_VMEM
     if is_kernel:
-        yield _kernel(space, wanted, bool(can_raise))
+        yield _kernel(space, wanted, can_raise or not limit)
     elif can_raise:
         kib = -(-wanted // MiB) * KiB + KiB if wanted else "N"
         yield (
@@ -161,7 +165,8 @@ def on_chip(space: str, figures: Figures, buffers: tuple[Buffer, ...], text: str
     else:
         yield (
             "The rest of the message names the op. If that is a Pallas kernel, make its blocks "
-            "smaller; if not, try a newer libtpu. Freeing HBM will not help."
+            f"smaller{'' if limit else ', or raise its vmem_limit_bytes'}; if not, try a newer "
+            "libtpu. Freeing HBM will not help."
         )
 
 
@@ -173,7 +178,7 @@ def _kernel(space: str, wanted: int | None, can_raise: bool) -> str:
         return f"To need less, {smaller}"
     above = f" above {printed_size(wanted)}" if wanted else ""
     return (
-        f"That limit is a setting: raise vmem_limit_bytes{above} in the kernel's "
+        f"The scoped limit is a setting: raise vmem_limit_bytes{above} in the kernel's "
         f"pltpu.CompilerParams, if the chip has that much VMEM. Or {smaller}"
     )
 

@@ -31,7 +31,7 @@ _LINE_START = re.compile(
 )
 
 SPACES = {"hbm": HBM, "vmem": 1, "sflag": 2, "cmem": 3, "host": 5, "smem": 6}
-_SIZE = r"\d{1,20}(?:[.,]\d{1,3})? ?(?:[KMGTP](?:i?B)?|B)"
+_SIZE = r"\d{1,20}(?:[.,]\d{1,3})? ?(?-i:[KMGTP](?:i?B)?|B)"
 
 
 def _without_own_prefix(text: str) -> str:

@@ -181,7 +181,7 @@ def _describe(
 
 
 def _places(evidence: Evidence, coloured: Sequence[Branch]) -> dict[str, Any]:
-    """Each buffer's role and module, and which of the coloured modules that is in."""
+    """Each buffer's role and module, where known, and which coloured module that is in."""
 
     def describe(place: tuple[str, ModulePath]) -> dict[str, Any]:
         role, path = place

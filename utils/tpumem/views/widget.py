@@ -55,7 +55,7 @@ class WidgetFallback:
 
     def _with_picture(self) -> Output:
         figure = self.figure()
-        figure.text(0.995, 0.005, _STILL, ha="right", va="bottom", size=7.5, color=DARK_GREY)
+        figure.supxlabel(_STILL, x=0.995, ha="right", fontsize=7.5, color=DARK_GREY)
         widget, picture = self._without_picture(), output(figure)
         return Output(
             widget.text,

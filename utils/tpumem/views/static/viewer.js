@@ -13,12 +13,13 @@ import { Table } from "./table.js";
 import { toolbar } from "./toolbar.js";
 import { size } from "./units.js";
 
-/** Unless `isExplained`, the explanations start folded, so that a lesson can ask its question. */
-export async function mount(parent, packed, isExplained = false) {
+export async function mount(parent, packed, isPage = false) {
   const { profiles, space, changes, coloured } = await unpack(packed);
   const state = new State(profiles, space, colourSchemes(coloured));
   const canDraw = profiles.some((profile) => profile.hasCurve || profile.buffers.length);
   const charts = canDraw ? profiles.map((profile) => new Chart(state, profile)) : [];
+  // In a notebook a lesson asks before it tells, and in a comparison the two charts come first.
+  const isExplained = isPage && profiles.length === 1;
   const isOpen = (profile) => isExplained || !profile.hasCurve;
   const panels = profiles.map((profile) =>
     html(
