@@ -6,6 +6,7 @@ This is the only step that runs a student's code. A judge trusts nothing that it
 import base64
 import re
 import signal
+import sysconfig
 import threading
 import traceback
 import warnings
@@ -204,7 +205,8 @@ def _programs(task: Task, answer: Any) -> dict[str, Any]:
 
 def _describe(error: BaseException) -> str:
     first = str(error).strip().split("\n")[0][:400].rstrip(".")
-    installed = ("site-packages", "dist-packages", *map(str, PACKAGES), "<frozen")
+    ours_and_pythons = (*map(str, PACKAGES), sysconfig.get_path("stdlib"))
+    installed = ("site-packages", "dist-packages", "<frozen", *ours_and_pythons)
     frames = traceback.extract_tb(error.__traceback__)
     own = [f for f in frames if f.line and not any(part in f.filename for part in installed)]
     where = f" (at `{own[-1].line}`)" if own else ""
