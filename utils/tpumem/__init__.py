@@ -30,8 +30,10 @@ from tpumem.model import (
 if TYPE_CHECKING:
     from tpumem.compiler.meshes import mesh
     from tpumem.compiler.profiling import profile
+    from tpumem.compiler.rewriting import rewrite
     from tpumem.compiler.running import capture, timeit
     from tpumem.fixes import tiled_cross_entropy, unstack, vocab_parallel_cross_entropy
+    from tpumem.search.fit import fit
     from tpumem.search.largest import largest
     from tpumem.search.sweep import sweep
     from tpumem.views.plots import plot
@@ -56,12 +58,14 @@ __all__ = [
     "diagnose",
     "explain_shape",
     "export",
+    "fit",
     "largest",
     "load",
     "mesh",
     "modules",
     "plot",
     "profile",
+    "rewrite",
     "save",
     "shape",
     "size",
@@ -82,7 +86,9 @@ _LAZY = {
     "capture": "compiler.running",
     "mesh": "compiler.meshes",
     "profile": "compiler.profiling",
+    "rewrite": "compiler.rewriting",
     "timeit": "compiler.running",
+    "fit": "search.fit",
     "largest": "search.largest",
     "sweep": "search.sweep",
 }

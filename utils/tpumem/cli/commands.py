@@ -8,7 +8,9 @@ import signal
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tpumem.compiler.doctor import Level, examine
 from tpumem.compiler.script import Script, profile_script
@@ -38,6 +40,9 @@ class Run:
             metavar="NAME",
             help="a jitted function (default: the first with a gradient)",
         )
+        parser.add_argument(
+            "--fit", action="store_true", help="also say what tpumem.fit makes of the step"
+        )
         parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module")
         _add_report_options(parser)
         parser.add_argument(
@@ -47,9 +52,14 @@ class Run:
     def run(self, args: argparse.Namespace) -> int:
         target, *rest = args.script[1:] if args.script[0] == "--" else args.script
         script = Script(target, rest, args.is_module, args.device, args.function)
+        then = None
+        if args.fit:
+            from tpumem.search.fit import fit_data
+
+            then = partial(fit_data, args.device, args.budget)
         before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # end the script too
         try:
-            return _report(args, Path(target), lambda: profile_script(script))
+            return _report(args, Path(target), lambda: profile_script(script, then))
         finally:
             signal.signal(signal.SIGTERM, before)
 
@@ -75,7 +85,9 @@ class Report:
     def run(self, args: argparse.Namespace) -> int:
         source = _source(args.path)
         if not args.list:
-            return _report(args, source, lambda: load(source, args.module, device=args.device))
+            return _report(
+                args, source, lambda: (load(source, args.module, device=args.device), None)
+            )
         if any(getattr(args, name) is not None for name in ("html", "save", "budget", "baseline")):
             raise TpumemError("--list goes with none of --html, --save, --budget and --baseline")
         found = modules(source)
@@ -184,8 +196,13 @@ def _share(percent: str) -> float:
     return float(percent.removesuffix("%")) / 100
 
 
-def _report(args: argparse.Namespace, source: bytes | Path, make: Callable[[], Profile]) -> int:
-    """Options are checked before `make` is called, since it may take minutes."""
+def _report(
+    args: argparse.Namespace, source: bytes | Path, make: Callable[[], tuple[Profile, Any]]
+) -> int:
+    """Options are checked before `make` is called, since it may take minutes.
+
+    It returns the profile, and the outcome of `--fit` if there is one.
+    """
     for flag, target in (("--html", args.html), ("--save", args.save)):
         for read in (source, args.baseline):
             if target and isinstance(read, Path) and _is_within(target, read):
@@ -193,7 +210,7 @@ def _report(args: argparse.Namespace, source: bytes | Path, make: Callable[[], P
                     f"{flag} {target}: this would change {read}; choose another place"
                 )
     baseline = load(args.baseline) if args.baseline else None
-    profile = make()
+    profile, fitted = make()
     if args.html:
         write_page(profile, args.html)
     if args.save:
@@ -201,9 +218,13 @@ def _report(args: argparse.Namespace, source: bytes | Path, make: Callable[[], P
     is_limited = args.budget is not None or baseline is not None
     checked = gate(profile, args.budget, baseline, args.tolerance) if is_limited else None
     if args.json:
-        print(json.dumps(report.report_data(profile, checked)))
+        print(
+            json.dumps(report.report_data(profile, checked) | ({"fit": fitted} if fitted else {}))
+        )
     else:
         print(report.report(profile))
+        if fitted:
+            print("\nWith tpumem.fit", *fitted["sentences"], sep="\n  ")
     if checked is None:
         return 0
     print(f"\n{checked}", file=sys.stderr if args.json else sys.stdout)

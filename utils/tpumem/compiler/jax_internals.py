@@ -89,6 +89,13 @@ def shardings(lowered: Any) -> list[Any]:
     return [*given["in_shardings"], *given["out_shardings"]]
 
 
+def sharded_shapes(lowered: Any) -> list[tuple[tuple[int, ...], Any]]:
+    """The shape and the sharding of each argument and result."""
+    given = OfLowered.COMPILE_ARGUMENTS.get(lowered)
+    avals = (*given["global_in_avals"], *given["global_out_avals"])
+    return [(getattr(a, "shape", ()), s) for a, s in zip(avals, shardings(lowered), strict=True)]
+
+
 def kept_arguments(lowered: Any) -> set[int]:
     """The positions of the argument leaves that the program reads. JAX drops the others."""
     constants = len(OfLowered.CONSTANTS.get(lowered))  # JAX may pass these before the arguments
@@ -115,6 +122,14 @@ class JitCall:
 
     def jitted(self) -> Any:
         return Global.MAKE_JIT.get()(self.function, self.options)
+
+
+def unwrap_jit(jitted: Any) -> tuple[Callable[..., Any], Any]:
+    """The function of a `jax.jit`, and the options from which `MAKE_JIT` makes another like it."""
+    try:
+        return jitted._fun, jitted._jit_info
+    except AttributeError as error:
+        raise _moved("the function and the options of a jit") from error
 
 
 def watch_jit_calls(listener: Callable[[JitCall], None]) -> AbstractContextManager[Any]:

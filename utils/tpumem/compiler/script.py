@@ -9,6 +9,7 @@ import importlib.util
 import json
 import math
 import os
+import pickle
 import runpy
 import signal
 import subprocess
@@ -47,8 +48,11 @@ class Script:
     function: str | None = None  # by default, the first program that takes a gradient
 
 
-def profile_script(script: Script) -> Profile:
-    """What the script prints goes to standard error."""
+def profile_script(script: Script, then: Callable[..., Any] | None = None) -> tuple[Profile, Any]:
+    """The step's profile, and what `then` returns. What the script prints goes to standard error.
+
+    `then(step, *args, **kwargs)` is called in the script's process, and returns data for JSON.
+    """
     machine = find_device(script.device)
     if not script.is_module and not Path(script.target).exists():
         raise TpumemError(f"{script.target}: no such file")
@@ -58,6 +62,7 @@ def profile_script(script: Script) -> Profile:
     with tempfile.TemporaryDirectory(prefix="tpumem-") as name:
         folder = Path(name)
         (folder / "script.json").write_text(json.dumps(asdict(script)))
+        (folder / "then.pickle").write_bytes(pickle.dumps(then))
         command = [sys.executable, "-P", "-m", __name__, name]
         process = subprocess.Popen(command, stdout=2, env=environment, start_new_session=True)
         try:
@@ -66,7 +71,7 @@ def profile_script(script: Script) -> Profile:
             with suppress(ProcessLookupError):  # also the workers of its data loader
                 os.killpg(process.pid, signal.SIGKILL)
         if (folder / "step.tpumem").exists():
-            return load(folder / "step.tpumem")
+            return load(folder / "step.tpumem"), json.loads((folder / "then.json").read_text())
         if (folder / "error").exists():
             raise TpumemError((folder / "error").read_text(encoding="utf-8"))
     killed = ". It may have run out of this machine's memory" if status == -signal.SIGKILL else ""
@@ -147,6 +152,9 @@ class _Watcher:
             lowered = lower(traced, (), {}, self._script.device)
             profile = profile_job(Job.of(lowered), cycles=False)
             notes = (*profile.notes, *_notes(name, profile, len(lowered.places)))
+            then = pickle.loads((self._folder / "then.pickle").read_bytes())
+            result = then and then(call.jitted(), *call.args, **call.kwargs)
+            (self._folder / "then.json").write_text(json.dumps(result))
             save(replace(profile, notes=notes), self._folder / "step.tpumem")
         except Exception as error:
             self._exit(f"{name} could not be compiled for a {self._script.device}: {error}")

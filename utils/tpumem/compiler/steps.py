@@ -27,7 +27,7 @@ OLD_PMAP = (
     "this jax compiles pmap in a way of its own, which tpumem cannot follow; use jax 0.8 or later"
 )
 _SCALAR_TYPES = (bool, int, float, complex)
-_JIT_TYPE = type(jax.jit(abs))
+JIT_TYPE = type(jax.jit(abs))
 
 source_info_util.register_exclusion(__file__)  # the wrappers here are no lines of the user's
 
@@ -48,7 +48,7 @@ class _OutsideModule(Exception):
 def trace_step(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step:
     if not callable(fn):
         raise TpumemError(f"the first argument must be a function, not a {type(fn).__name__}")
-    if isinstance(fn, _JIT_TYPE):
+    if isinstance(fn, JIT_TYPE):
         return Step(cast(Any, fn).trace(*args, **kwargs), fn)
     thread, calls, tracers = threading.get_ident(), list[JitCall](), list[Any]()
     function, keep_traced = as_pure(fn, args, kwargs, tracers.extend)
@@ -106,7 +106,7 @@ def as_pure(
     tree: Any
     leaves, tree = jax.tree.flatten((args, kwargs))
     # Python numbers are traced where a bare `jax.jit` would do. Any other jit decides for itself.
-    is_plain = not hasattr(fn, "lower") and all(map(_is_jax_value, leaves))
+    is_plain = not hasattr(fn, "lower") and all(map(is_jax_value, leaves))
     is_traced = [is_plain or isinstance(leaf, ARRAY_TYPES) for leaf in leaves]
 
     def keep_traced(arguments: Any) -> Any:
@@ -119,7 +119,7 @@ def as_pure(
         on_call(given)
         remaining, pairs = iter(given), zip(leaves, is_traced, strict=True)
         args, kwargs = tree.unflatten(next(remaining) if traced else x for x, traced in pairs)
-        function, attributes = _on_a_copy(fn)
+        function, attributes = on_a_copy(fn)
         before = dict(attributes)
         result = function(*args, **kwargs)
         stored = [value for name, value in attributes.items() if value is not before.get(name)]
@@ -127,14 +127,14 @@ def as_pure(
         after = jax.tree.leaves((args, kwargs, stored))
         changed = [x for x in after if isinstance(x, jax.core.Tracer) and id(x) not in known]
         return jax.tree.map(
-            lambda x: x if _is_jax_value(x) else None, (result, changed) if changed else result
+            lambda x: x if is_jax_value(x) else None, (result, changed) if changed else result
         )
 
     pure.__name__ = function_name(fn)
     return pure, keep_traced
 
 
-def _on_a_copy(fn: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
+def on_a_copy(fn: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
     """A method that sets `self.state` would leave a tracer there, so it gets a copy of `self`."""
     if not inspect.ismethod(fn) or not isinstance(getattr(fn.__self__, "__dict__", None), dict):
         return fn, {}
@@ -145,7 +145,7 @@ def _on_a_copy(fn: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, An
     return types.MethodType(fn.__func__, owner), vars(owner)
 
 
-def _is_jax_value(leaf: Any) -> bool:
+def is_jax_value(leaf: Any) -> bool:
     return isinstance(leaf, ARRAY_TYPES + _SCALAR_TYPES)
 
 

@@ -1,0 +1,353 @@
+"""Every rewrite keeps a step's results: on random programs, and on those that tempt a mistake."""
+
+import random
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from tpumem.compiler.rewriting import rewritten
+from tpumem.fixes.rewrite.loops import chunkings
+from tpumem.fixes.rewrite.plan import Plan, apply
+from tpumem.fixes.rewrite.shards import mark_splits
+
+B, S, D = 12, 6, 8
+MICROBATCHES = Plan(microbatches=3)
+REGIONS = Plan(chunk_above=B * S * D, chunk_to=S * D)
+LAYERS = Plan(keep="inputs", nest=True)
+ALL = Plan(microbatches=2, keep="matmuls", chunk_above=B * S * D, chunk_to=S * D)
+
+
+def normal(seed, *shape):
+    return jax.random.normal(jax.random.key(seed), shape)
+
+
+def with_plan(step, plan):
+    """The rewritten step, and a list that gets its graph once it has been traced."""
+    graphs = []
+
+    def change(graph):
+        mark_splits(graph, plan.splits)
+        graphs.append(apply(plan, graph))
+        return graphs[-1]
+
+    return rewritten(step, change), graphs
+
+
+def assert_close(got, expected, tolerance=2e-4):
+    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        assert (x.shape, x.dtype) == (y.shape, y.dtype)
+        x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
+        np.testing.assert_allclose(x, y, rtol=0, atol=tolerance * (np.abs(y).max() + 1e-2))
+
+
+def same_results(step, plan, *args):
+    fn, graphs = with_plan(step, plan)
+    assert_close(fn(*args), jax.jit(step)(*args))
+    return graphs[-1]
+
+
+def attention(x, w, key):
+    scores = jnp.einsum("bqd,bke,de->bqk", x, x, w[:, :D])
+    return jax.nn.softmax(jnp.where(jnp.tri(S, dtype=bool), scores, -1e9)) @ x
+
+
+def batch_norm(x, w, key):
+    wide = x @ w
+    return ((wide - wide.mean((0, 1))) / (wide.std((0, 1)) + 1)) @ w.T
+
+
+def dropout(x, w, key):
+    return ((x @ w) * jax.random.bernoulli(key, 0.5, (B, S, 3 * D))) @ w.T
+
+
+def scanned(x, w, key, trips=3):
+    def layer(carry, inputs):
+        h, total = carry
+        wide = jnp.tanh(h @ w * inputs[0]) * jax.random.uniform(inputs[1], (B, S, 3 * D))
+        return (h + wide @ w.T / 4, total + wide.mean()), h.max(-1)
+
+    xs = jnp.linspace(0.5, 1, trips), jax.random.split(key, trips)
+    (h, total), tops = lax.scan(layer, (x, 0.0), xs)
+    return h + total / trips + tops.mean(0)[..., None]
+
+
+def recurrent(x, w, key):
+    def cell(h, row):
+        h = jnp.tanh((h + row) @ w) @ w.T
+        return h, h
+
+    return lax.scan(cell, jnp.zeros((B, D)), x.swapaxes(0, 1), reverse=True)[1].swapaxes(0, 1)
+
+
+def convolution(x, w, key):
+    kernel = w.reshape(D, D, 3)
+    y = lax.conv_general_dilated(x, kernel, (1,), "SAME", dimension_numbers=("NWC", "OIW", "NWC"))
+    return lax.reduce_window(y, -jnp.inf, lax.max, (1, 2, 1), (1, 1, 1), "SAME")
+
+
+LAYER_KINDS = [
+    attention,
+    batch_norm,
+    dropout,
+    scanned,
+    partial(scanned, trips=23),
+    recurrent,
+    convolution,
+    lambda x, w, key: jax.nn.gelu(x @ w) @ w.T,
+    lambda x, w, key: (jnp.sin(x.reshape(B * S, D) @ w) @ w.T).reshape(B, S, D),
+    lambda x, w, key: jnp.cumsum(x @ w, 0)[..., :D] / B,
+    lambda x, w, key: jnp.cumsum(x @ w, 1)[..., ::3] / S,
+    lambda x, w, key: jnp.sort(x @ w, -1)[..., -D:],
+    lambda x, w, key: jnp.flip(x @ w, 0)[..., D : 2 * D],
+    lambda x, w, key: jnp.roll(x, 1, 1) * (x @ w).max(0)[:, :D],
+    lambda x, w, key: jnp.pad(x @ w, ((0, 0), (1, 0), (0, 0)))[:, :-1] @ w.T,
+    lambda x, w, key: sum(jnp.split(jnp.tanh(x @ w), 3, -1)),
+    lambda x, w, key: jnp.concatenate([x, x * x, -x], -1) @ w.T,
+    lambda x, w, key: w.T[jnp.arange(B * S).reshape(B, S) % (3 * D)] * x,
+    lambda x, w, key: jnp.take_along_axis(x @ w, jnp.arange(B * S * D).reshape(x.shape) % 7, -1),
+    lambda x, w, key: (x @ w).at[:, jnp.array([0, 2, 2])].add(x[:, :3, :1]) @ w.T,
+    lambda x, w, key: w.T.at[jnp.arange(B) % 5].add(x[:, 0]).sum(0) * x / B,
+    lambda x, w, key: jnp.einsum("bsd,csd,cse->bse", x, x, x @ w[:, :D]) / (B * S * D),
+    lambda x, w, key: (
+        jax.vmap(lambda k, h: h * jax.random.normal(k, h.shape))(jax.random.split(key, B), x @ w)
+        @ w.T
+    ),
+    lambda x, w, key: (x @ w * lax.broadcasted_iota(float, (B, S, 3 * D), 0) / B) @ w.T,
+    lambda x, w, key: lax.cond(x.sum() > 0, jnp.sin, jnp.cos, x @ w) @ w.T,
+    lambda x, w, key: jnp.fft.irfft(jnp.fft.rfft(x @ w))[..., :D],
+    lambda x, w, key: lax.top_k(x @ w, D)[0] * lax.stop_gradient(x),
+    lambda x, w, key: jax.checkpoint(attention)(x, w, key),
+    lambda x, w, key: jax.checkpoint(scanned)(x, w, key),
+]
+
+LOSSES = [
+    lambda h, w, mask: jnp.mean(h**2),
+    lambda h, w, mask: (jax.nn.logsumexp(h @ w, -1) * mask).sum() / mask.sum(),
+    lambda h, w, mask: -jnp.diagonal(jax.nn.log_softmax(h[:, 0] @ h[:, 1].T)).mean(),
+    lambda h, w, mask: jnp.sqrt(jnp.sum((h @ w) ** 2)),
+]
+
+
+def random_step(rng):
+    layers, loss = rng.choices(LAYER_KINDS, k=rng.randint(1, 4)), rng.choice(LOSSES)
+
+    def objective(weights, x, mask, key):
+        for i, layer in enumerate(layers):
+            x = jnp.tanh(x + layer(x, weights[i % 3], jax.random.fold_in(key, i)))
+        return loss(x, weights[0], mask), x.mean(-1)
+
+    return jax.value_and_grad(objective, (0, 1), has_aux=True) if rng.random() < 0.8 else objective
+
+
+def random_plan(rng):
+    above = rng.choice([0, B * S * D, B * S * S - 1, B * S])
+    return Plan(
+        microbatches=rng.choice([1, 1, 2, 3, 12]),
+        keep=rng.choice(["all", "matmuls", "inputs"]),
+        share=rng.choice([1, 1, 0.5]),
+        nest=rng.random() < 0.5,
+        chunk_above=above,
+        chunk_to=above and rng.choice([D, S * D, 5 * S * D]),
+    )
+
+
+@pytest.fixture(scope="module")
+def arguments():
+    weights = [normal(i, D, 3 * D) / 4 for i in range(3)]
+    return weights, normal(3, B, S, D), normal(4, B, S) > 0, jax.random.key(5)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 120))]
+)
+def test_a_random_plan_keeps_the_results_of_a_random_program(seed, arguments):
+    rng = random.Random(seed)
+    same_results(random_step(rng), random_plan(rng), *arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("plan", [MICROBATCHES, REGIONS, LAYERS, ALL])
+@pytest.mark.parametrize("layer", LAYER_KINDS)
+def test_each_rewrite_keeps_the_results_of_each_kind_of_layer(layer, plan, arguments):
+    def loss(weights, x, mask, key):
+        for w in weights[:2]:
+            x = jnp.tanh(x + layer(x, w, key))
+        return LOSSES[1](x, weights[2], mask)
+
+    same_results(jax.value_and_grad(loss), plan, *arguments)
+
+
+def loops_of(graph):
+    return [len(each.loops) for each in chunkings(graph)]
+
+
+def test_a_masked_mean_takes_one_pass_of_microbatches_after_the_mask_is_summed(arguments):
+    def loss(weights, x, mask, key):
+        return LOSSES[1](jnp.tanh(x @ weights[1]) @ weights[2].T, weights[0], mask)
+
+    step = jax.value_and_grad(loss)
+    [chunking] = chunkings(same_results(step, MICROBATCHES, *arguments))
+    with_products = [any(node.is_work for node in loop.nodes) for loop in chunking.loops]
+    assert with_products == [False, True]
+
+
+def test_a_contrastive_loss_embeds_every_example_before_any_gradient(arguments):
+    def loss(weights, x, mask, key):
+        return LOSSES[2](jnp.tanh(x @ weights[1]) @ weights[2].T, None, None)
+
+    assert loops_of(same_results(jax.grad(loss), REGIONS, *arguments)) == [2]
+
+
+def test_microbatches_pass_through_a_scan_over_layers():
+    def loss(layers, x):
+        return jnp.mean(lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, layers)[0] ** 2)
+
+    graph = same_results(jax.grad(loss), MICROBATCHES, normal(0, 4, D, D), normal(1, B, S, D))
+    assert loops_of(graph) == [1]
+    assert "scan" not in [node.name for node in graph.nodes]
+
+
+@pytest.mark.parametrize("bits", [jnp.uint8, jnp.uint32])
+def test_a_chunk_draws_the_very_bits_that_the_whole_would_have_there(bits):
+    def draw(key, x):
+        return (jax.random.bits(key, (B, S, 64), bits) ^ x).max(-1)
+
+    key, x = jax.random.key(1), jnp.ones((B, S, 1), bits)
+    fn, graphs = with_plan(draw, REGIONS)
+    np.testing.assert_array_equal(fn(key, x), draw(key, x))
+    assert "random_bits" not in [node.name for node in graphs[-1].nodes]
+
+
+@pytest.mark.slow
+def test_random_bits_count_on_past_32_bits():
+    def draw(key):
+        return jax.random.bits(key, (4100, 1024, 1025), jnp.uint8)[:, -1, -2:]
+
+    key = jax.random.key(1)
+    fn, graphs = with_plan(draw, Plan(chunk_above=2**30, chunk_to=2**20))
+    np.testing.assert_array_equal(fn(key), jax.jit(draw)(key))
+    assert loops_of(graphs[-1]) == [1]
+
+
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
+def test_another_generator_is_left_whole(impl, arguments):
+    def step(w, x, key):
+        noise = jax.vmap(lambda k: jax.random.normal(k, (S, 3 * D)))(jax.random.split(key, B))
+        return ((x @ w) * noise).sum(-1)
+
+    graph = same_results(
+        step, MICROBATCHES, arguments[0][0], arguments[1], jax.random.key(0, impl=impl)
+    )
+    assert "random_bits" in [node.name for node in graph.nodes]
+
+
+def test_an_axis_of_prime_length_ends_with_a_shorter_chunk():
+    def step(x, w):
+        return jax.grad(lambda w: jax.nn.logsumexp(x @ w, -1).sum())(w), (x @ w).argmax(-1)
+
+    [chunking] = chunkings(
+        same_results(step, Plan(microbatches=4), normal(0, 101, D), normal(1, D, 16))
+    )
+    assert chunking.cut.units % chunking.chunk
+
+
+def test_sums_of_bfloat16_are_added_in_float32():
+    x = jnp.ones((4096, D), jnp.bfloat16)
+    fn, graphs = with_plan(lambda x: x.T @ (x @ jnp.eye(D, dtype=x.dtype)), Plan(microbatches=4096))
+    assert (fn(x) == 4096).all()
+    assert [each.trips for each in chunkings(graphs[-1])] == [4096]
+
+
+def test_an_effect_happens_once_and_in_its_turn(arguments):
+    seen = []
+
+    def loss(weights, x):
+        for i, w in enumerate(weights):
+            x = jnp.tanh(x @ w) @ w.T
+            jax.debug.callback(lambda x, i=i: seen.append((i, x.shape)), x, ordered=True)
+        return x.sum()
+
+    fn, graphs = with_plan(jax.grad(loss), ALL)
+    fn(*arguments[:2])
+    jax.effects_barrier()
+    assert seen == [(i, (B, S, D)) for i in range(3)]
+    assert chunkings(graphs[-1])
+
+
+def sharded_step(kind):
+    """A step with the batch over 4 devices and the weights over those and 2 more."""
+    types = (AxisType.Explicit if kind == "explicit" else AxisType.Auto,) * 2
+    mesh = jax.make_mesh((4, 2), ("data", "model"), types)
+    specs = (P("data" if kind == "auto" else None, "model"), P("data"))
+    arrays = normal(0, D, 4 * D), normal(1, 16, S, D)
+
+    def loss(w, x):
+        return jnp.mean(jnp.tanh(x @ w) ** 2)
+
+    def local(w, x):
+        return jax.grad(lambda w: lax.pmean(loss(w, x), ("data", "model")))(w)
+
+    step = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=specs[0])
+    placed = [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(arrays, specs, strict=True)]
+    return mesh, step if kind == "manual" else jax.grad(loss), placed
+
+
+@pytest.mark.parametrize("plan", [Plan(microbatches=4), Plan(chunk_above=200, chunk_to=96)])
+@pytest.mark.parametrize("kind", ["auto", "explicit", "manual"])
+def test_each_device_slices_its_own_examples(kind, plan):
+    mesh, step, (w, x) = sharded_step(kind)
+    plan = Plan(**vars(plan) | {"splits": ((x.shape, 0, "data", 4), (w.shape, 1, "model", 2))})
+    with jax.set_mesh(mesh):
+        assert chunkings(same_results(step, plan, w, x))
+        text = jax.jit(with_plan(step, plan)[0]).lower(w, x).compile().as_text()
+    moved = [line for line in text.splitlines() if " all-gather(" in line or "all-to-all" in line]
+    assert not [line for line in moved if f",{S}," in line.partition("(")[0]]
+
+
+def test_a_model_with_dropout_trains_to_the_same_curve_on_8_devices():
+    mesh = jax.make_mesh((8,), ("data",), (AxisType.Auto,))
+    optimizer, words = optax.adam(1e-2), 32
+    tokens = jax.random.randint(jax.random.key(0), (32, S + 1), 0, words)
+    tokens = jax.device_put(tokens, NamedSharding(mesh, P("data")))
+
+    def loss(params, tokens, key):
+        x = params["embed"][tokens[:, :-1]]
+        for i, w in enumerate(params["layers"]):
+            wide = jax.nn.gelu(attention(x, w, None) @ w)
+            x += (wide * jax.random.bernoulli(jax.random.fold_in(key, i), 0.8, wide.shape)) @ w.T
+        logits = x @ params["embed"].T
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+    @partial(jax.jit, donate_argnums=(0, 1))
+    def step(params, state, tokens, key):
+        value, grads = jax.value_and_grad(loss)(params, tokens, key)
+        updates, state = optimizer.update(grads, state)
+        return optax.apply_updates(params, updates), state, value
+
+    def curve(step):
+        params = {
+            "embed": normal(1, words, D) / 2,
+            "layers": [normal(i, D, 24) / 4 for i in (2, 3)],
+        }
+        params = jax.device_put(params, NamedSharding(mesh, P()))
+        state, values = jax.device_put(optimizer.init(params), NamedSharding(mesh, P())), []
+        for i in range(30):
+            params, state, value = step(params, state, tokens, jax.random.key(i))
+            values.append(float(value))
+        return values
+
+    splits = ((tokens.shape, 0, "data", 8),)
+    fn, graphs = with_plan(step, Plan("", splits, 2, "inputs", chunk_above=400, chunk_to=100))
+    expected = curve(step)
+    assert curve(fn) == pytest.approx(expected, rel=1e-4)
+    assert expected[-1] < 0.8 * expected[0]
+    assert len(chunkings(graphs[-1])) > 1
+    assert any(node.origin.is_repeat for node in graphs[-1].walk())

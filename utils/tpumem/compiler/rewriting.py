@@ -1,0 +1,214 @@
+"""`tpumem.rewrite`: a step with a plan's rewrites made, that is called just as the step is.
+
+The rewriting happens inside the step's own `jax.jit`, each time that is traced. So donation,
+shardings, static arguments and whatever a framework does around the jit stay as they were.
+"""
+
+import copy
+import functools
+import json
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import source_info_util
+
+from tpumem.compiler import jax_internals
+from tpumem.compiler.steps import ARRAY_TYPES, JIT_TYPE, function_name, is_jax_value, on_a_copy
+from tpumem.fixes.rewrite import graph as graphs
+from tpumem.fixes.rewrite import jaxprs
+from tpumem.fixes.rewrite.graph import Graph
+from tpumem.fixes.rewrite.plan import Plan, apply, fingerprint
+from tpumem.fixes.rewrite.shards import mark_splits
+from tpumem.model import TpumemError
+
+source_info_util.register_exclusion(__file__)
+source_info_util.register_exclusion(str(Path(graphs.__file__).parent))
+
+Change = Callable[[Graph], Graph]
+
+
+def rewrite(
+    step: Callable[..., Any], plan: Mapping[str, Any] | str | os.PathLike[str]
+) -> Callable[..., Any]:
+    """The function that `tpumem.fit` found, from its plan. It needs no TPU compiler.
+
+    The first call raises a `TpumemError` if the plan was made for other ops or other shapes.
+
+    Args:
+        step: the step that `fit` was given.
+        plan: the `plan` of its result, or that as JSON text, or the path of a file that holds it.
+    """
+    checked = Plan.from_json(_parsed(plan) if isinstance(plan, str | os.PathLike) else plan)
+
+    def change(graph: Graph) -> Graph:
+        if fingerprint(graph) != checked.program:
+            raise TpumemError(
+                f"the plan was not made for {function_name(step)} with these arguments: its ops or "
+                "shapes differ, as they may under another version of JAX. Run tpumem.fit again"
+            )
+        mark_splits(graph, checked.splits)
+        return apply(checked, graph)
+
+    return rewritten(step, change)
+
+
+def _parsed(plan: str | os.PathLike[str]) -> Any:
+    is_text = isinstance(plan, str) and plan.lstrip("\ufeff \t\r\n").startswith("{")
+    try:
+        return json.loads(str(plan).encode() if is_text else Path(plan).read_bytes())
+    except OSError as error:
+        raise TpumemError(f"{plan}: {error.strerror}") from None
+    except ValueError as error:
+        raise TpumemError(f"the plan is not JSON: {error}") from None
+
+
+def rewritten(step: Any, change: Change) -> Callable[..., Any]:
+    """`step`, with `change` made to the graph of its program."""
+    if not callable(step) or isinstance(step, jax.stages.Compiled):
+        raise TpumemError(
+            f"a {type(step).__name__} cannot be rewritten; pass the function and its arguments"
+        )
+    if isinstance(step, JIT_TYPE):
+        return _changed(*jax_internals.unwrap_jit(step), change)
+    if isinstance(step, functools.partial) and hasattr(step.func, "lower"):
+        return functools.partial(rewritten(step.func, change), *step.args, **step.keywords)
+    jits = [name for name, x in getattr(step, "__dict__", {}).items() if isinstance(x, JIT_TYPE)]
+    if len(jits) == 1 and hasattr(type(step), "lower"):  # Flax's or Equinox's wrapper of a jit
+        wrapper = copy.copy(step)
+        function, options = jax_internals.unwrap_jit(getattr(step, jits[0]))
+        for name, value in getattr(function, "__dict__", {}).items():
+            if value is step:  # Flax's function finds the modules of a call by its wrapper
+                function = copy.copy(function)
+                setattr(function, name, wrapper)
+        object.__setattr__(wrapper, jits[0], _changed(function, options, change))
+        return wrapper
+    return _rewritten_function(step, change)
+
+
+def _changed(function: Callable[..., Any], options: Any, change: Change) -> Callable[..., Any]:
+    static = {"static_argnums": options.static_argnums, "static_argnames": options.static_argnames}
+    traced_once = jax.jit(function, **static)  # every plan that `fit` tries shares the trace
+    meshes = (getattr(each, "mesh", None) for each in options.in_shardings_leaves)
+    mesh = next(filter(None, meshes), None)
+
+    @functools.wraps(function, updated=())
+    def changed(*args: Any, **kwargs: Any) -> Any:
+        jaxpr, shapes = jax.make_jaxpr(lambda: traced_once(*args, **kwargs), return_shape=True)()
+        graph = change(jaxprs.read_call(jaxpr, mesh).pruned())
+        results = map(_not_differentiable, graphs.evaluate(graph, *jaxpr.consts))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    changed.__name__ = function_name(function)
+    return jax_internals.Global.MAKE_JIT.get()(changed, options)
+
+
+@jax.custom_jvp
+def _identity(x: Any) -> Any:
+    return x
+
+
+@_identity.defjvp
+def _refuse(primals: Any, tangents: Any) -> Any:
+    raise TpumemError(
+        "a rewritten function has lost its custom derivatives, so it cannot be differentiated; "
+        "fit the function that takes the gradient"
+    )
+
+
+def _not_differentiable(x: Any) -> Any:
+    return _identity(x) if jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact) else x
+
+
+def _rewritten_function(step: Callable[..., Any], change: Change) -> Callable[..., Any]:
+    """For a step that is no jit: a plain function, a `pmap`, or a function around a jit."""
+    jits: dict[Any, Callable[..., Any]] = {}
+
+    def prepared(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
+        if (nnx := sys.modules.get("flax.nnx")) and _holds(nnx.Variable, (args, kwargs)):
+            if nnx not in jits:  # Flax knows how to put the updates back into its modules
+                jits[nnx] = rewritten(nnx.jit(step), change)
+            return jits[nnx], args, kwargs
+        leaves = jax.tree.leaves((args, kwargs))
+        traces_numbers = not hasattr(step, "lower") and all(map(is_jax_value, leaves))
+        args, kwargs = _hide((args, kwargs), traces_numbers)
+        if (key := jax.tree.structure((args, kwargs))) not in jits:
+            jits[key] = rewritten(_as_jit(step, args, kwargs), change)
+        return jits[key], args, kwargs
+
+    @functools.wraps(step, updated=())
+    def fitted(*args: Any, **kwargs: Any) -> Any:
+        jitted, args, kwargs = prepared(args, kwargs)
+        result = jitted(*args, **kwargs)
+        return _reveal(result) if isinstance(jitted, JIT_TYPE) else result
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        jitted, args, kwargs = prepared(args, kwargs)
+        return jitted.lower(*args, **kwargs)
+
+    if hasattr(step, "lower"):
+        fitted.lower = lower  # type: ignore[attr-defined]
+    return fitted
+
+
+def _as_jit(step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A jit of the step, that donates what the jits inside it do."""
+
+    @functools.wraps(step, updated=())
+    def pure(*args: Any, **kwargs: Any) -> Any:
+        function, attributes = on_a_copy(step)
+        before, (args, kwargs) = dict(attributes), _reveal((args, kwargs))
+        result = function(*args, **kwargs)
+        if changed := [name for name, x in attributes.items() if x is not before.get(name)]:
+            raise TpumemError(
+                f"{function_name(step)} sets self.{changed[0]}, which a rewritten step could not "
+                "do; fit the function that it calls, which takes that state and returns it"
+            )
+        return _hide(result, traces_numbers=False)
+
+    pure.__name__ = function_name(step)
+    jaxpr = jax.jit(pure).trace(*args, **kwargs).jaxpr.jaxpr
+    donated = {
+        id(var)
+        for eqn in jaxpr.eqns
+        for var, is_donated in zip(eqn.invars, eqn.params.get("donated_invars", ()), strict=False)
+        if is_donated
+    }
+    tree: Any = jax.tree.structure((args, kwargs))
+    flags = tree.unflatten(id(var) in donated for var in jaxpr.invars)
+    numbers = [i for i, arg in enumerate(flags[0]) if set(jax.tree.leaves(arg)) == {True}]
+    return jax.jit(pure, donate_argnums=numbers)
+
+
+def _holds(kind: type, tree: Any) -> bool:
+    return any(isinstance(x, kind) for x in jax.tree.leaves(tree, lambda x: isinstance(x, kind)))
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Static:
+    """A leaf that is no array, such as a model's activation function, on its way through a jit."""
+
+    value: Any
+    kind: type  # so that 1, 1.0 and True differ
+
+
+def _hide(tree: Any, traces_numbers: bool) -> Any:
+    def hide(leaf: Any) -> Any:
+        return (
+            leaf if traces_numbers or isinstance(leaf, ARRAY_TYPES) else _Static(leaf, type(leaf))
+        )
+
+    return jax.tree.map(hide, tree)
+
+
+def _reveal(tree: Any) -> Any:
+    def is_static(leaf: Any) -> bool:
+        return isinstance(leaf, _Static)
+
+    return jax.tree.map(lambda x: x.value if is_static(x) else x, tree, is_leaf=is_static)

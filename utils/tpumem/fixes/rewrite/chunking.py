@@ -1,0 +1,148 @@
+"""Choose what to chunk, along which axis, and how finely."""
+
+import math
+from collections.abc import Iterable
+
+from tpumem.fixes.rewrite.graph import Graph, Node, Value
+from tpumem.fixes.rewrite.loops import Chunking, in_loops, plan_loops
+from tpumem.fixes.rewrite.regions import TERM, Cut, Region, follow, schedule
+
+_TILE = (8, 128)  # a TPU pads the last two axes of an array to multiples of these
+_ON_CHIP = 2**23  # elements; XLA can keep a chunk this small out of HBM, which is quicker
+_SEEDS = 3  # shapes whose axes are tried for the whole step
+
+
+def _cut(value: Value, axis: int, trips: int, finest: int = 1) -> tuple[Cut, int] | None:
+    """A cut that gives at least `trips` where the axis allows it, and the units in a chunk."""
+    length = value.shape[axis] // value.shards(axis)
+    trips = min(trips, length // finest)
+    if trips < 2:
+        return None
+    if even := next((n for n in range(trips, 2 * trips) if length % (n * finest) == 0), None):
+        return Cut(axis, even, length // even), 1
+    return Cut(axis, length, 1), length // trips // finest * finest
+
+
+def _chunking(region: Region, seed: Value, cut: Cut, chunk: int) -> Chunking | None:
+    region = schedule(region)
+    loops = plan_loops(region)
+    return Chunking(seed, cut, chunk, region, loops) if loops else None
+
+
+def _work(nodes: Iterable[Node]) -> int:
+    """The elements that these nodes make, in all their trips."""
+    return sum(
+        sum(value.size for value in node.outputs)
+        + sum(node.params.get("length", 1) * _work(body.nodes) for body in node.bodies)
+        for node in nodes
+    )
+
+
+def whole_step(graph: Graph, trips: int) -> Chunking | None:
+    """The chunking along the axis that most of the work has, which is as a rule the batch."""
+    results = {value.shape for value in graph.outputs}  # the shapes of weights, in a training step
+    by_size = sorted(graph.producers, key=lambda value: -value.size)
+    of_work = (v for v in by_size if graph.producers[v].is_work and v.shape not in results)
+    seeds = [*{value.shape: value for value in of_work}.values()][:_SEEDS] + by_size[:1]
+    found: list[Chunking] = []
+    for seed in seeds:
+        for axis in range(len(seed.shape)):
+            parts = (each.region.parts.get(seed) for each in found)
+            if any(isinstance(part, Cut) and part.axis == axis for part in parts):
+                continue
+            if cut := _cut(seed, axis, trips):
+                found += filter(None, [_chunking(follow(graph, {seed: cut[0]}, 0), seed, *cut)])
+    best = max(found, key=_benefit, default=None)
+    rest = (n for n in graph.nodes if n.bodies or not {v.shape for v in n.outputs} <= results)
+    return best if best and _work(best.region.members) > _work(rest) / 2 else None
+
+
+def _benefit(chunking: Chunking) -> float:
+    """The work that is chunked, less what is left whole and some of what is done twice."""
+    members, loops = chunking.region.members, chunking.loops
+    in_all = _work(node for loop in loops for node in loop.nodes if node in members)
+    results = sum(value.size for loop in loops for value in loop.results)
+    return _work(members) - results - max(in_all - _work(members), 0) / 4
+
+
+def chunk_step(graph: Graph, trips: int) -> Graph:
+    """Chunk the whole step, or the body that holds nearly all of it, as that of a `pmap` does."""
+    if chunking := whole_step(graph, trips):
+        return in_loops(chunking).pruned()
+    most = 0.8 * _work(graph.nodes)
+    main = [body for node in graph.nodes for body in node.bodies if _work([node]) > most]
+    return graph.with_bodies(lambda body: chunk_step(body, trips) if body in main else body)
+
+
+def chunk_regions(graph: Graph, limit: int, target: int) -> Graph:
+    """Chunk around each value of over `limit` elements, to chunks of `target` elements or fewer."""
+    graph = graph.with_bodies(lambda body: chunk_regions(body, limit, target))
+    tried = set[Value]()
+    for seed in sorted((v for v in graph.producers if v.size > limit), key=lambda v: -v.size):
+        if seed in tried or seed not in graph.producers:
+            continue
+        if chunking := _around(graph, seed, limit, target, tried):
+            graph = in_loops(chunking)
+            if seed.size > 2 * min(target, _ON_CHIP) * chunking.trips:  # cut another axis too
+                graph = _chunked_further(graph, chunking, target)
+    return graph.pruned()
+
+
+def _chunked_further(graph: Graph, chunking: Chunking, target: int) -> Graph:
+    new = [
+        b for node in graph.nodes if node.params.get("chunking") is chunking for b in node.bodies
+    ]
+    limit = max(chunking.region.limit // chunking.trips, 1)
+    return graph.with_bodies(lambda b: chunk_regions(b, limit, target) if b in new else b)
+
+
+def _around(
+    graph: Graph, seed: Value, limit: int, target: int, tried: set[Value]
+) -> Chunking | None:
+    """The best chunking that leaves nothing as large as `seed`. Adds what it meets to `tried`."""
+    found = []
+    for axis, finest in enumerate((*[1] * len(seed.shape), *_TILE)[-len(seed.shape) :]):
+        for wanted in dict.fromkeys((min(target, _ON_CHIP), target)):
+            if (cut := _cut(seed, axis, math.ceil(seed.size / wanted), finest)) is None:
+                break
+            region, trips = follow(graph, {seed: cut[0]}, limit), cut[0].units / cut[1]
+            tried.update(v for node in region.members for v in node.outputs if v.size >= seed.size)
+            left, traffic = _left_whole(region), _trip_bytes(region) * trips
+            if wanted == target or traffic < seed.bytes / 2:  # finer than asked, if that is cheap
+                if graph.producers[seed] in region.members and max(left, default=0) < seed.size:
+                    # An axis that is too short can hand over to another, so count by halvings.
+                    found.append(((sum(left), traffic / math.log2(trips)), region, cut))
+                break
+    for _, region, cut in sorted(found, key=lambda each: each[0]):
+        chunking = _chunking(region, seed, *cut)
+        results = (v for loop in chunking.loops for v in loop.results) if chunking else ()
+        if chunking and all(
+            v.size < seed.size or chunking.region.parts[v] == TERM for v in results
+        ):
+            return chunking
+    return None
+
+
+def _left_whole(region: Region) -> list[int]:
+    """The sizes of the large values that others read from the region, and of its whole masks."""
+    graph, members = region.graph, region.members
+    outputs, left = set(graph.outputs), set()
+    for node, slicing in members.items():
+        for value, part in zip(node.outputs, slicing.outputs, strict=True):
+            if part != TERM and (value in outputs or not members.keys() >= {*graph.readers[value]}):
+                left.add(value)
+        for value, part in zip(node.inputs, slicing.inputs, strict=True):
+            if part is None and value.size > region.limit and value.aval.dtype == bool:
+                left.add(value)
+    return [value.size for value in left if value.size > region.limit]
+
+
+def _trip_bytes(region: Region) -> int:
+    """What each trip would read whole, and read and write to add to it."""
+    sums = (
+        x
+        for node, slicing in region.members.items()
+        if TERM in slicing.outputs
+        for x in node.outputs
+    )
+    return sum(x.bytes for x in region.read_whole(region.members)) + 2 * sum(x.bytes for x in sums)

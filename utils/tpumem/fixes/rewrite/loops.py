@@ -1,0 +1,280 @@
+"""Put the ops of a region in loops that run them one chunk at a time."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tpumem.fixes.chunks import widened
+from tpumem.fixes.rewrite.graph import BARRIER, MOVES, Graph, Node, Scan, Value, call, evaluate
+from tpumem.fixes.rewrite.regions import TERM, Cut, Part, Region, Slicing
+from tpumem.fixes.rewrite.shards import MeshAxis, gathered
+from tpumem.fixes.sharding import zeros
+
+# A region is given up if its loops would run its ops more than this many times over.
+_MOST_REPEATS = 3
+_SHAPE_PARAMETERS = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}
+
+
+@dataclass(frozen=True)
+class Loop:
+    """`results` outlive the loop. Any of the `nodes` that is no member runs on whole values."""
+
+    nodes: Sequence[Node]
+    results: Sequence[Value]
+
+
+@dataclass(frozen=True)
+class Chunking:
+    """A region's loops. They follow `cut` of `seed`, with `chunk` of its units in each trip."""
+
+    seed: Value
+    cut: Cut
+    chunk: int
+    region: Region
+    loops: list[Loop]
+
+    @property
+    def trips(self) -> int:
+        return math.ceil(self.cut.units / self.chunk)
+
+    @property
+    def across(self) -> frozenset[MeshAxis]:
+        """The mesh axes that split the axis which is cut."""
+        return self.seed.splits.get(self.cut.axis, frozenset())
+
+    @property
+    def is_whole_step(self) -> bool:
+        return not self.region.limit
+
+    def sums(self, loop: Loop) -> list[Value]:
+        return [value for value in loop.results if self.region.parts[value] == TERM]
+
+    def whole_values(self, loop: Loop) -> list[Value]:
+        """What each trip reads whole, and twice its sums, which it both reads and writes."""
+        return self.region.read_whole(loop.nodes) + 2 * self.sums(loop)
+
+
+def chunkings(graph: Graph) -> list[Chunking]:
+    found = (node.params["chunking"] for node in graph.walk() if node.name == "loop")
+    return list({id(each): each for each in found}.values())
+
+
+def plan_loops(region: Region) -> list[Loop] | None:
+    """A later loop reads a small value from an earlier one, and computes a large one again."""
+    graph, members, parts = region.graph, region.members, region.parts
+    stored = {value for value in graph.outputs if value in parts}
+    for value, part in parts.items():
+        for reader in graph.readers[value]:
+            wanted = (
+                zip(reader.inputs, members[reader].inputs, strict=True)
+                if reader in members
+                else [(value, "all")]
+            )
+            if any(x is value and p != part for x, p in wanted):
+                stored.add(value)
+
+    loops, work = [], 0
+    for number in sorted(set(region.loops.values()), reverse=True):
+        results = [v for v in parts if v in stored and region.loops[graph.producers[v]] == number]
+        if results:
+            loops.append(Loop(_nodes_for(region, number, results, stored), results))
+            work += sum(_weight(node) for node in loops[-1].nodes if node in members)
+            if work > _MOST_REPEATS * sum(map(_weight, members)):
+                return None
+    return loops[::-1]
+
+
+def _weight(node: Node) -> int:
+    return sum(value.size for value in node.outputs)
+
+
+def _nodes_for(region: Region, loop: int, results: list[Value], stored: set[Value]) -> list[Node]:
+    """Adds to `stored` what this loop reads from earlier ones."""
+    graph = region.graph
+
+    def is_given(value: Value) -> bool:
+        node = graph.producers[value]
+        if node not in region.members:
+            # XLA can move a cast of the weights out of a loop where that pays, but never into one.
+            is_cheap = node.name in MOVES or node.name == BARRIER
+            return not (
+                value.is_zero or (is_cheap and not region.limit and _is_from_input(graph, value))
+            )
+        if region.loops[node] < loop and value.size <= region.limit:
+            stored.add(value)
+        return region.loops[node] < loop and value in stored
+
+    return graph.needed_for(results, is_given)
+
+
+def _is_from_input(graph: Graph, value: Value) -> bool:
+    """Whether it is one of the graph's inputs, moved about."""
+    while (node := graph.producers.get(value)) is not None:
+        if node.name not in MOVES and node.name != BARRIER:
+            return False
+        value = node.inputs[node.outputs.index(value)]
+    return True
+
+
+def in_loops(chunking: Chunking) -> Graph:
+    graph, members = chunking.region.graph, chunking.region.members
+    nodes = [node for node in graph.nodes if node not in members]
+    nodes += (_loop_node(chunking, loop) for loop in chunking.loops)
+    return replace(graph, nodes=nodes).in_order()
+
+
+def _loop_node(chunking: Chunking, loop: Loop) -> Node:
+    """It has a second body for a last, shorter chunk. A body's first input is its first unit."""
+    region, bodies, inputs = chunking.region, [], []
+    for count in filter(None, (chunking.chunk, chunking.cut.units % chunking.chunk)):
+        body = _Body(region.members, count, Value(jax.core.ShapedArray((), jnp.int32)))
+        body.add(loop.nodes)
+        made = {body.start, *body.values.values()}
+        read = dict.fromkeys(x for node in body.nodes for x in node.inputs)
+        inputs = [x for x in read if x not in made and x.constant is None]
+        outputs = [body.values[value, region.parts[value]] for value in loop.results]
+        bodies.append(Graph([body.start, *inputs], body.nodes, outputs))
+    origin = region.graph.producers[chunking.seed].origin
+    origin = replace(origin, scope=origin.scope[:0])  # the ops inside have their whole scopes
+    params = {"chunking": chunking, "loop": loop, "inputs": inputs}
+    return Node("loop", _run_loop, inputs, loop.results, origin, params, bodies=bodies)
+
+
+class _Body:
+    """The nodes for one chunk of `count` units. `values` holds the part of each that it has."""
+
+    def __init__(self, members: Mapping[Node, Slicing], count: int, start: Value) -> None:
+        self.members, self.count, self.start = members, count, start
+        self.nodes: list[Node] = []
+        self.values: dict[tuple[Value, Part], Value] = {}
+
+    def add(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            slicing = self.members.get(node) or Slicing.whole(node)
+            inputs = [
+                self._read(*pair, node) for pair in zip(node.inputs, slicing.inputs, strict=True)
+            ]
+            outputs = [
+                self.declare(*pair) for pair in zip(node.outputs, slicing.outputs, strict=True)
+            ]
+            sliced = replace(
+                node, inputs=inputs, outputs=outputs, params=_params(node, slicing, inputs, outputs)
+            )
+            self.nodes.append(self._scan(sliced, slicing) if slicing.body else sliced)
+
+    def declare(self, value: Value, part: Part) -> Value:
+        if isinstance(part, Cut):
+            length = value.shape[part.axis] // part.units * self.count
+            self.values[value, part] = value.resized(part.axis, length)
+        else:
+            self.values[value, part] = value.copy()
+        return self.values[value, part]
+
+    def _read(self, value: Value, part: Part, reader: Node) -> Value:
+        if (value, part) not in self.values and isinstance(part, Cut):
+            operands = [self.values.get((value, None), value), self.start]
+            take = partial(_take, part, self.count)
+            self.nodes.append(
+                call("take", take, operands, self.declare(value, part), reader.origin)
+            )
+        return self.values.get((value, part), value)
+
+    def _scan(self, node: Node, slicing: Slicing) -> Node:
+        scan = Scan.of(node)
+        body = _Body(slicing.body, self.count, self.start.copy())
+        carried = dict(zip((x for _, x in scan.init), slicing.outputs, strict=False))
+
+        def inside(
+            pairs: Sequence[tuple[Value, Value]], parts: Sequence[Part]
+        ) -> list[tuple[Value, Part]]:
+            extras = [len(outer.shape) - len(inner.shape) for outer, inner in pairs]
+            return [
+                (inner, p.at(p.axis - extra) if isinstance(p, Cut) else p)
+                for (_, inner), p, extra in zip(pairs, parts, extras, strict=True)
+            ]
+
+        inputs = [
+            body.declare(x, carried.get(x, part)) for x, part in inside(scan.inputs, slicing.inputs)
+        ]
+        body.add(scan.nodes)
+        outputs = [body.values.get(pair, pair[0]) for pair in inside(scan.outputs, slicing.outputs)]
+        graph = Graph([body.start, *inputs], body.nodes, outputs)
+        return replace(node, inputs=[self.start, *node.inputs], bodies=[graph])
+
+
+def _params(
+    node: Node, slicing: Slicing, inputs: list[Value], outputs: list[Value]
+) -> Mapping[str, Any]:
+    """Those that repeat the length of an axis follow it."""
+    if node.name in _SHAPE_PARAMETERS:
+        return {**node.params, _SHAPE_PARAMETERS[node.name]: outputs[0].shape}
+    name = "limit_indices" if node.name == "slice" else "slice_sizes"
+    if name in node.params and isinstance(cut := slicing.inputs[0], Cut):
+        sizes = list(node.params[name])
+        sizes[cut.axis] = min(sizes[cut.axis], inputs[0].shape[cut.axis])
+        return {**node.params, name: tuple(sizes)}
+    return node.params
+
+
+def _unfolded(x: Any, cut: Cut) -> tuple[Any, int]:
+    """The array with `outer` as an axis of its own, and the axis that is then cut."""
+    inner = cut.units * cut.stride
+    if x.shape[cut.axis] == inner:
+        return x, cut.axis
+    return x.reshape(*x.shape[: cut.axis], -1, inner, *x.shape[cut.axis + 1 :]), cut.axis + 1
+
+
+def _take(cut: Cut, count: int, x: Any, start: Any) -> Any:
+    x, axis = _unfolded(jnp.asarray(x), cut)
+    chunk = lax.dynamic_slice_in_dim(
+        x, start * cut.stride, count * cut.stride, axis, allow_negative_indices=False
+    )
+    return lax.collapse(chunk, cut.axis, axis + 1)
+
+
+def _empty(value: Value, part: Part) -> Any:
+    dtype = value.aval.dtype
+    array = zeros(value.aval, widened(dtype) if part == TERM else dtype)
+    return _unfolded(array, part)[0] if isinstance(part, Cut) else array
+
+
+def _collect(total: Any, part: Part, start: Any, x: Any) -> Any:
+    if not isinstance(part, Cut):
+        return total + x.astype(total.dtype) if part == TERM else x
+    axis = part.axis + total.ndim - x.ndim
+    x = x.reshape(*total.shape[:axis], -1, *total.shape[axis + 1 :])
+    return lax.dynamic_update_slice_in_dim(
+        total, x, start * part.stride, axis, allow_negative_indices=False
+    )
+
+
+def _run_loop(node: Node, *operands: Any) -> list[Any]:
+    chunking, loop = node.params["chunking"], node.params["loop"]
+    chunk, trips = chunking.chunk, chunking.cut.units // chunking.chunk
+    parts = [chunking.region.parts[value] for value in loop.results]
+    # Under FSDP each trip would gather the weights and scatter their gradient. A microbatch has to.
+    once = set() if chunking.is_whole_step else set(chunking.whole_values(loop))
+
+    def placed(arrays: Sequence[Any], values: Sequence[Value]) -> list[Any]:
+        pairs = zip(arrays, values, strict=True)
+        return [gathered(x, value, chunking.across) if value in once else x for x, value in pairs]
+
+    def trip(body: Graph, totals: list[Any], start: Any) -> list[Any]:
+        results = map(jnp.asarray, evaluate(body, start, *inputs))
+        return [_collect(t, p, start, x) for t, p, x in zip(totals, parts, results, strict=True)]
+
+    inputs = placed(operands, node.params["inputs"])
+    totals = placed([*map(_empty, loop.results, parts)], loop.results)
+    totals = lax.fori_loop(
+        0, trips, lambda i, totals: trip(node.bodies[0], totals, jnp.int32(i * chunk)), totals
+    )
+    for tail in node.bodies[1:]:
+        totals = trip(tail, totals, jnp.int32(trips * chunk))
+    pairs = zip(totals, loop.results, strict=True)
+    return [total.reshape(value.shape).astype(value.aval.dtype) for total, value in pairs]

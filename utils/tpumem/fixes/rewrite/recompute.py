@@ -1,0 +1,328 @@
+"""Compute again in the backward pass what the forward pass would save for it.
+
+`keeps` says which values are saved all the same. The results of kernels always are.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+
+from tpumem.fixes.rewrite.graph import MATMULS, Graph, Node, Origin, Scan, Value, barrier, call
+
+Keeps = Callable[[Node, Value], bool]
+_SCOPE = "rematted_computation"  # as `jax.checkpoint` names it
+
+
+def _again(nodes: Sequence[Node], renamed: dict[Value, Value], within: Any = None) -> list[Node]:
+    """Copies of forward nodes, with a scope that places them in the backward pass."""
+    copies = [node.copy(renamed) for node in nodes]
+    for node in copies:
+        scope = node.origin.scope
+        outer = scope[:0] if within is None else scope[:0].transform(within)
+        node.origin = replace(node.origin, scope=outer.extend(_SCOPE) + scope, is_repeat=True)
+    return copies
+
+
+def _saving_scans(graph: Graph) -> Iterator[tuple[Node, Node]]:
+    """Each scan that stacks values for just one later scan to go over, and that later scan."""
+    for reader in graph.nodes:
+        if reader.name == "scan":
+            sources = dict.fromkeys(graph.producers.get(x) for x, _ in Scan.of(reader).xs)
+            for source in sources:
+                if source and source.name == "scan" and _passed(graph, source, reader):
+                    yield source, reader
+
+
+def _passed(graph: Graph, forward: Node, backward: Node) -> dict[Value, Value]:
+    """The values that are stacked only for `backward`, and their names in the forward body."""
+    later = Scan.of(backward)
+    scanned = (
+        {x for x, _ in later.xs} - {x for x, _ in later.consts + later.init} - {*graph.outputs}
+    )
+    return {
+        y: inner
+        for y, inner in Scan.of(forward).ys
+        if y in scanned and graph.readers[y] == [backward]
+    }
+
+
+def passed_between_scans(graph: Graph) -> dict[Value, Value]:
+    return {y: x for pair in _saving_scans(graph) for y, x in _passed(graph, *pair).items()}
+
+
+def _each_pair(
+    graph: Graph, change: Callable[[Graph, Node, Node], tuple[list[Node], list[Node]]]
+) -> Graph:
+    """Replace the two scans of each pair with the nodes that `change` gives."""
+    for marks in [(a.outputs[0], b.outputs[0]) for a, b in _saving_scans(graph) if b.outputs]:
+        pair = [graph.producers.get(mark) for mark in marks]
+        if all(node and node.name == "scan" for node in pair):
+            new = dict(zip(pair, change(graph, *pair), strict=True))  # type: ignore[arg-type]
+            graph = replace(graph, nodes=[n for node in graph.nodes for n in new.get(node, [node])])
+    return graph.pruned()
+
+
+def recompute_scans(graph: Graph, keeps: Keeps) -> Graph:
+    """The backward scan runs one trip of the forward scan again, from that trip's carry."""
+    graph = graph.with_bodies(partial(recompute_scans, keeps=keeps))
+    return _each_pair(graph, partial(_move_to_backward, keeps=keeps))
+
+
+def _move_to_backward(
+    graph: Graph, first: Node, second: Node, keeps: Keeps
+) -> tuple[list[Node], list[Node]]:
+    forward, backward = Scan.of(first), Scan.of(second)
+    body, passed = forward.body(), _passed(graph, first, second)
+    stacks = {inner: y for y, inner in forward.ys if y not in passed and len(graph.readers[y]) > 0}
+
+    def is_given(value: Value) -> bool:
+        node = body.producers[value]
+        return value in stacks or not node.is_pure or keeps(node, value)
+
+    needed = body.needed_for(passed.values(), is_given)
+    if not needed:
+        return [first], [second]
+    made = {value for node in needed for value in node.outputs if not is_given(value)}
+    read = dict.fromkeys((*(x for node in needed for x in node.inputs), *passed.values()))
+    renamed = {x: x.copy() for x in read if x not in made and x.constant is None}
+    consts, xs = ({inner: outer for outer, inner in side} for side in (forward.consts, forward.xs))
+    stacks |= {inner: y for y, inner in passed.items()}
+    for value, inner in renamed.items():
+        if value in consts:
+            backward.consts.append((consts[value], inner))
+            continue
+        if value not in xs and value not in stacks:
+            stacks[value] = value.stacked(forward.length)
+            forward.ys.append((stacks[value], value))
+        backward.xs.append((xs.get(value) or stacks[value], inner))
+    new_inputs = set(renamed.values())
+    copies = _again(needed, renamed)
+    old = {
+        x: renamed.get(passed[y], passed[y])
+        for y, x in backward.xs
+        if y in passed and x not in new_inputs
+    }
+    backward.nodes = [*copies, *(node.reading(old) for node in backward.nodes)]
+    backward.final, backward.ys = (
+        [(y, old.get(x, x)) for y, x in side] for side in (backward.final, backward.ys)
+    )
+    return [forward.node()], [backward.node()]
+
+
+def nest_scans(graph: Graph) -> Graph:
+    """Save one carry for each block of trips, and run a block again just before its gradient."""
+    return _each_pair(graph.with_bodies(nest_scans), _in_blocks)
+
+
+def _in_blocks(graph: Graph, first: Node, second: Node) -> tuple[list[Node], list[Node]]:
+    scan = Scan.of(first)
+    saved = sum(inner.bytes for inner in _passed(graph, first, second).values())
+    carried = sum(inner.bytes for _, inner in scan.init)
+    # This length makes the blocks' carries and one block's residuals equal, and their sum least.
+    best = math.sqrt(scan.length * carried / max(saved, 1))
+    if not 1.5 < best < scan.length / 2 or not first.is_pure:
+        return [first], [second]
+    even = [n for n in range(math.ceil(best / 1.5), int(best * 1.5) + 1) if scan.length % n == 0]
+    block = min(even, key=lambda n: abs(math.log(n / best)), default=round(best))
+    pieces: dict[Value, list[Value]] = {}
+    (forward, outer), (backward, outer_back) = (_nested(n, block, pieces) for n in (first, second))
+    unread = set(_passed(graph, first, second))
+    nodes = [node for node in (*forward, *backward) if unread.isdisjoint(node.outputs)]
+    moved = _move_to_backward(Graph((), nodes, ()), outer, outer_back, lambda *_: False)
+    new = dict(zip((outer, outer_back), moved, strict=True))
+    before, after = (
+        [n for node in side for n in new.get(node, [node])] for side in (forward, backward)
+    )
+    return before, after
+
+
+def _nested(node: Node, block: int, pieces: dict[Value, list[Value]]) -> tuple[list[Node], Node]:
+    """A scan as a scan over blocks, and one over the trips left. Returns all nodes, and the first.
+
+    `pieces` holds the blocks and the rest of each stacked value that has been split so far.
+    """
+    scan, nodes = Scan.of(node), []
+    blocks, rest = divmod(scan.length, block)
+
+    def declare(x: Value) -> list[Value]:
+        pieces[x] = [x.resized(0, block).stacked(blocks), *([x.resized(0, rest)] if rest else [])]
+        return pieces[x]
+
+    for x in dict.fromkeys(x for x, _ in scan.xs if x not in pieces):
+        nodes.append(Node("split", partial(_split, block), [x], declare(x), node.origin))
+    joins = [call("join", _join, declare(y), y, node.origin) for y, _ in scan.ys]
+
+    def over(
+        piece: int, init: Sequence[Value], final: Sequence[Value]
+    ) -> tuple[list[Value], list[Value]]:
+        inputs = [*(x for x, _ in scan.consts), *init, *(pieces[x][piece] for x, _ in scan.xs)]
+        return inputs, [*final, *(pieces[y][piece] for y, _ in scan.ys)]
+
+    inner = replace(
+        node,
+        inputs=[
+            *(x.copy() for _, x in scan.consts + scan.init),
+            *(x.resized(0, block) for x, _ in scan.xs),
+        ],
+        outputs=[*(y.copy() for y, _ in scan.final), *(y.resized(0, block) for y, _ in scan.ys)],
+        params={**node.params, "length": block},
+        origin=replace(node.origin, scope=node.origin.scope[:0]),
+    )
+    templates = [
+        replace(
+            node,
+            bodies=[Graph(inner.inputs, [inner], inner.outputs)],
+            params={**node.params, "length": blocks, "unroll": 1},
+        ),
+        replace(node, params={**node.params, "length": rest}),
+    ]
+    order = [0, 1][:: -1 if node.params["reverse"] else 1] if rest else [0]
+    carry, final = ([x for x, _ in side] for side in (scan.init, scan.final))
+    for piece in order:
+        after = final if piece == order[-1] else [x.copy() for x in final]
+        templates[piece].inputs, templates[piece].outputs = over(piece, carry, after)
+        nodes.append(templates[piece])
+        carry = after
+    return nodes + joins, templates[0]
+
+
+def _split(block: int, node: Node, x: Any) -> list[Any]:
+    whole = len(x) // block * block
+    return [x[:whole].reshape(len(x) // block, block, *x.shape[1:]), x[whole:]][: len(node.outputs)]
+
+
+def _join(blocks: Any, *rest: Any) -> Any:
+    return jnp.concatenate([blocks.reshape(math.prod(blocks.shape[:2]), *blocks.shape[2:]), *rest])
+
+
+def sink_constants(graph: Graph, limit: int) -> Graph:
+    """Make a large constant of a scan, such as a broadcast mask, in its body from small ones."""
+    graph = graph.with_bodies(partial(sink_constants, limit=limit))
+
+    def is_given(value: Value) -> bool:
+        node = graph.producers[value]
+        return value.size <= limit or node.factors is None or node.name in MATMULS
+
+    def sunk(node: Node) -> Node:
+        scan = Scan.of(node)
+        for outer, inner in list(scan.consts):
+            needed = graph.needed_for([outer], is_given)
+            made = {value for each in needed for value in each.outputs}
+            leaves = dict.fromkeys(x for each in needed for x in each.inputs if x not in made)
+            if needed and all(x.size <= limit for x in leaves) and inner not in scan.body().outputs:
+                renamed = {x: x.copy() for x in leaves if x.constant is None}
+                scan.consts += renamed.items()
+                copies = [each.copy(renamed) for each in needed]
+                scan.nodes = [*copies, *(n.reading({inner: renamed[outer]}) for n in scan.nodes)]
+        return scan.node()
+
+    return replace(graph, nodes=[sunk(n) if n.name == "scan" else n for n in graph.nodes]).pruned()
+
+
+def saved_values(graph: Graph) -> dict[Value, Node]:
+    """What the forward pass makes and the backward pass reads, and the first node that does."""
+    found: dict[Value, Node] = {}
+    for node in graph.nodes:
+        for value in node.inputs if node.origin.is_backward else ():
+            if value in graph.producers and not graph.producers[value].origin.is_backward:
+                found.setdefault(value, node)
+    return found
+
+
+def recompute_layers(graph: Graph, keeps: Keeps, limit: float, share: float) -> Graph:
+    """Cut the forward pass where little crosses, and run each segment again before its gradient.
+
+    Values of over `limit` elements will be chunked, so they do not count towards a segment's size.
+    Only the first `share` of the segments are run again.
+    """
+    graph = graph.with_bodies(partial(recompute_layers, keeps=keeps, limit=limit, share=share))
+    saved, segments = saved_values(graph), []
+    for is_backward, run in itertools.groupby(graph.nodes, lambda node: node.origin.is_backward):
+        if not is_backward:
+            found = _segments(graph, list(run), {v: v.bytes for v in saved if v.size <= limit})
+            # The gradient starts with the last of them, so to drop its values saves nothing.
+            last = max(
+                (i for i, s in enumerate(found) if any(n.name in MATMULS for n in s)),
+                default=len(found) - 1,
+            )
+            segments += found[: math.ceil(share * last)]
+    for segment in segments:
+        graph = _run_again(graph, segment, keeps)
+    return graph.pruned()
+
+
+def _segments(graph: Graph, nodes: list[Node], saved: dict[Value, int]) -> list[list[Node]]:
+    """The cuts for which what crosses them, plus what the largest segment saves, is least."""
+    position = {node: i for i, node in enumerate(nodes)}
+    change = [0] * (len(nodes) + 1)
+    for i, node in enumerate(nodes):
+        for value in node.outputs:
+            last = max((position.get(reader, i) for reader in graph.readers[value]), default=i)
+            change[i + 1] += value.bytes
+            change[last + 1] -= value.bytes
+    crossing = list(itertools.accumulate(change))
+    each = [sum(saved.get(value, 0) for value in node.outputs) for node in nodes]
+    before = [0, *itertools.accumulate(each)]
+
+    def cuts(most: float) -> tuple[float, list[int]]:
+        previous, heap, cost = [0], [(0, 0)], 0
+        for i in range(1, len(nodes) + 1):
+            while before[i] - before[heap[0][1]] > most:
+                heapq.heappop(heap)
+            cost = heap[0][0] + crossing[i] + 1
+            previous.append(heap[0][1])
+            heapq.heappush(heap, (cost, i))
+        found = [len(nodes)]
+        while found[-1]:
+            found.append(previous[found[-1]])
+        return cost + max(before[b] - before[a] for b, a in itertools.pairwise(found)), found[::-1]
+
+    bounds = (before[-1] / 1.4**k for k in range(16))
+    _, best = min(cuts(most) for most in bounds if most >= max(each))
+    return [nodes[a:b] for a, b in itertools.pairwise(best)]
+
+
+def _run_again(graph: Graph, segment: list[Node], keeps: Keeps) -> Graph:
+    inside, outputs = {value for node in segment for value in node.outputs}, set(graph.outputs)
+
+    def is_given(value: Value) -> bool:
+        node = graph.producers[value]
+        if value not in inside or value in outputs or node.bodies or not node.is_pure:
+            return True
+        later = (r for r in graph.readers[value] if not r.origin.is_backward)
+        return keeps(node, value) or any(inside.isdisjoint(reader.outputs) for reader in later)
+
+    dropped = {v: node for v, node in saved_values(graph).items() if not is_given(v)}
+    if not dropped:
+        return graph
+    needed, start = (
+        graph.needed_for(dropped, is_given),
+        min(map(graph.positions.__getitem__, dropped.values())),
+    )
+    earlier, later = graph.nodes[:start], graph.nodes[start:]
+    made = {value for node in needed for value in node.outputs}
+    given = (x for node in needed for x in node.inputs if x not in made and x.constant is None)
+    kept = {x: x.copy() for x in given if x.shape}
+    # The copies wait for the gradients that come from the segment after, and XLA cannot undo that.
+    gradients = {
+        x: x.copy()
+        for node in earlier
+        if node.origin.is_backward
+        for x in node.outputs
+        if x.shape
+        and x not in kept
+        and any(graph.positions[r] >= start and r.origin.is_backward for r in graph.readers[x])
+    }
+    both = kept | gradients
+    origin: Origin = graph.nodes[start].origin
+    wait = [barrier([*both], [*both.values()], origin)] if both else []
+    copies = _again(needed, kept, "transpose")
+    renamed = gradients | {value: kept[value] for value in dropped}
+    later = [node.reading(renamed) if node.origin.is_backward else node for node in later]
+    return replace(graph, nodes=[*earlier, *wait, *copies, *later])

@@ -1,0 +1,308 @@
+"""The ops that one axis passes through, and the loops that they can run in.
+
+An op of a region runs on one chunk at a time. What it needs whole, such as a finished sum, puts it
+in a later loop than the one that makes that. This one rule keeps BatchNorm, a masked mean and a
+contrastive loss exact.
+"""
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import jax.numpy as jnp
+
+from tpumem.fixes.axes import after_reshape
+from tpumem.fixes.rewrite.graph import BARRIER, MOVES, Graph, Node, Scan, Value, barrier
+
+
+@dataclass(frozen=True)
+class Cut:
+    """An axis seen as `[outer, units, stride]`. A chunk takes some of the units, and all the rest.
+
+    The shards of an axis lie along `outer`, so each device slices its own part.
+    """
+
+    axis: int
+    units: int
+    stride: int
+
+    def outer(self, value: Value) -> int:
+        return value.shape[self.axis] // (self.units * self.stride)
+
+    def at(self, axis: int) -> "Cut":
+        return Cut(axis, self.units, self.stride)
+
+    def suits(self, value: Value) -> bool:
+        return value.shape[self.axis] % (value.shards(self.axis) * self.units * self.stride) == 0
+
+
+# What a trip has of a value: a chunk of it, a term of it, or (None) all of it.
+Part = Cut | Literal["term"] | None
+TERM: Part = "term"
+
+# Ops whose result is a sum of terms if all their operands are, or if just one is.
+_ADDITIVE = MOVES | {"add", "add_any", "sub", "neg", "reduce_sum", "slice", "pad", "concatenate"}
+_SCALING = frozenset({"mul", "div", "dot_general"})
+
+
+@dataclass(frozen=True)
+class Slicing:
+    """How a node runs on a chunk. For a scan, `body` says the same of its nodes."""
+
+    inputs: Sequence[Part]
+    outputs: Sequence[Part]
+    body: Mapping[Node, "Slicing"] = field(default_factory=dict)
+
+    @classmethod
+    def whole(cls, node: Node) -> "Slicing":
+        return cls([None] * len(node.inputs), [None] * len(node.outputs))
+
+
+@dataclass
+class Region:
+    """`loops` numbers the loop of each member. Values of over `limit` elements count as large."""
+
+    graph: Graph
+    limit: int
+    members: dict[Node, Slicing]
+    loops: dict[Node, int] = field(default_factory=dict)
+    parts: dict[Value, Part] = field(default_factory=dict)  # of what the members make
+
+    def read_whole(self, nodes: Iterable[Node]) -> list[Value]:
+        """The arrays that the members among these nodes read whole."""
+        members = (node for node in nodes if node in self.members)
+        pairs = (
+            pair
+            for node in members
+            for pair in zip(node.inputs, self.members[node].inputs, strict=True)
+        )
+        return list({x: None for x, part in pairs if part is None and x.shape and not x.is_zero})
+
+
+def follow(graph: Graph, seeds: Mapping[Value, Cut], limit: int) -> Region:
+    """Follow a cut from value to value, both ways, while they are large. The largest go first."""
+    members: dict[Node, Slicing] = {}
+    cuts, order = dict(seeds), itertools.count()
+    pending = [(-value.size, next(order), value) for value in seeds]
+    while pending:
+        value = heapq.heappop(pending)[2]
+        for node in (graph.producers.get(value), *graph.readers[value]):
+            if node is None or (node.name == "scan" and limit):
+                continue
+            if node.name == BARRIER:  # each operand has an axis of its own
+                i = [*node.inputs, *node.outputs].index(value) % len(node.inputs)
+                parts = [*members.get(node, Slicing.whole(node)).inputs]
+                parts[i] = parts[i] or cuts[value]
+                slicing: Slicing | None = Slicing(parts, parts)
+            else:
+                slicing = None if node in members else _through(node, value, cuts[value])
+            if slicing is None:
+                continue
+            members[node] = slicing
+            for other, part in _with_parts(node, slicing):
+                if isinstance(part, Cut) and other.size > limit and other not in cuts:
+                    cuts[other] = part
+                    heapq.heappush(pending, (-other.size, next(order), other))
+    return Region(graph, limit, members)
+
+
+def _with_parts(node: Node, slicing: Slicing) -> Iterable[tuple[Value, Part]]:
+    return zip((*node.inputs, *node.outputs), (*slicing.inputs, *slicing.outputs), strict=True)
+
+
+def _through(node: Node, value: Value, cut: Cut) -> Slicing | None:
+    """How the node runs when one of its operands or results is cut, or None if it cannot."""
+    values = (*node.inputs, *node.outputs)
+    position = values.index(value)
+    if node.name == "scan":
+        slicing = None if node.has_effects else _through_scan(Scan.of(node), position, cut)
+    elif node.factors is None:
+        return None
+    elif node.name == "reshape":
+        other = values[1 - position]
+        found = after_reshape(value.shape, other.shape, cut.axis, cut.units, cut.stride)
+        if found is None or node.params["dimensions"] is not None:
+            return None
+        pair = [cut, Cut(found[0], cut.units, found[1])][:: 1 - 2 * position]
+        slicing = Slicing(pair[:1], pair[1:])
+    else:
+        slicing = _through_factors(node, position, cut)
+    if slicing is None or any(
+        isinstance(p, Cut) and not p.suits(x) for x, p in _with_parts(node, slicing)
+    ):
+        return None
+    return slicing
+
+
+def _through_factors(node: Node, position: int, cut: Cut) -> Slicing | None:
+    assert node.factors is not None
+    values = (*node.inputs, *node.outputs)
+    labels = (*node.factors.operands, *node.factors.results)
+    factor, length = labels[position][cut.axis], values[position].shape[cut.axis]
+    if factor is None:
+        return None
+    cuts = [cut.at(each.index(factor)) if factor in each else None for each in labels]
+    if any(c and x.shape[c.axis] != length for x, c in zip(values, cuts, strict=True)):
+        return None
+    inputs, outputs = cuts[: len(node.inputs)], cuts[len(node.inputs) :]
+    if factor not in node.factors.summed:
+        return Slicing(inputs, outputs) if all(outputs) else None
+    if node.name.startswith("scatter") and not node.inputs[0].is_zero:
+        return None  # each trip would add the array in again
+    return Slicing(inputs, [TERM] * len(outputs))
+
+
+def _through_scan(scan: Scan, position: int, cut: Cut) -> Slicing | None:
+    """A scan runs on a chunk if its whole body does, in one loop."""
+    outer, inner = (scan.inputs + scan.outputs)[position]
+    axis = cut.axis - len(outer.shape) + len(inner.shape)
+    if axis < 0:
+        return None
+    body, seeds = scan.body(), {inner: cut.at(axis)}
+    carries = [(x, y) for (_, x), (_, y) in zip(scan.init, scan.final, strict=True)]
+    while True:  # a carry is cut in the same way where it comes in and where it goes out
+        region = follow(body, seeds, 0)
+        found = (pair for item in region.members.items() for pair in _with_parts(*item))
+        cuts = {value: part for value, part in found if isinstance(part, Cut)} | seeds
+        more = {
+            b: cuts[a]
+            for x, y in carries
+            for a, b in ((x, y), (y, x))
+            if a in cuts and b not in cuts
+        }
+        if not more:
+            break
+        seeds |= more
+    given: dict[Value, Part] = {x: cuts[x] for x in body.inputs if x in cuts}
+    # A carry that starts at zero and is not cut may be a sum. Those that are not drop out.
+    sums = {
+        x
+        for (first, x), (_, y) in zip(scan.init, scan.final, strict=True)
+        if first.is_zero and x not in cuts
+    }
+    while True:
+        scheduled = schedule(region, given | dict.fromkeys(sums, TERM))
+        wrong = {x for x, y in carries if x in sums and scheduled.parts.get(y) != TERM}
+        if not wrong:
+            break
+        sums -= wrong
+    parts, graph = scheduled.parts, scheduled.graph
+    others = (node for node in graph.nodes if node not in scheduled.members)
+    if any(scheduled.loops.values()) or any(parts.get(x) for node in others for x in node.inputs):
+        return None
+    if any(parts.get(x) != parts.get(y) for x, y in carries):
+        return None
+
+    def outside(pairs: Sequence[tuple[Value, Value]]) -> list[Part]:
+        found = [(parts.get(inner), len(outer.shape) - len(inner.shape)) for outer, inner in pairs]
+        return [p.at(p.axis + extra) if isinstance(p, Cut) else p for p, extra in found]
+
+    inputs = [None if part == TERM else part for part in outside(scan.inputs)]
+    return Slicing(inputs, outside(scan.outputs), scheduled.members)
+
+
+def schedule(region: Region, given: Mapping[Value, Part] | None = None) -> Region:
+    """Put each member in the first loop that it can run in, and add the small ops between them.
+
+    For a scan's body, `given` holds the parts that a trip has of its inputs.
+    """
+    graph, members, is_body = region.graph, dict(region.members), given is not None
+    if not is_body:
+        graph = _with_barriers_split(graph, members)
+    parts, loops = dict(given or {}), dict[Node, int]()
+    made_in = dict.fromkeys(parts, 0)
+    whole_from = defaultdict(int, dict.fromkeys(parts, 1))  # the first loop that can read it whole
+    # Small sums of the data, such as a mask's, get loops of their own before the real work starts.
+    first_of_work, last_effect = 0 if is_body else len(graph.nodes), 0
+
+    def first_loop(node: Node, slicing: Slicing) -> int:
+        needs = zip(node.inputs, slicing.inputs, strict=True)
+        ready = (made_in[x] if x in parts and parts[x] == p else whole_from[x] for x, p in needs)
+        return max(first_of_work if node.is_work else 0, *ready, 0)
+
+    for node in graph.nodes:
+        slicing = members.get(node)
+        if slicing is None and not node.has_effects and whole_from.keys().isdisjoint(node.inputs):
+            continue
+        if (
+            slicing is None
+            and not parts.keys().isdisjoint(node.inputs)
+            and (source := next((x for x in node.inputs if parts.get(x)), None))
+        ):
+            slicing = _between(node, source, parts)
+            if slicing is not None and first_loop(node, slicing) != made_in[source]:
+                slicing = None
+        if slicing is None:
+            ready = max(map(whole_from.__getitem__, node.inputs), default=0)
+            if node.has_effects:
+                ready = last_effect = max(ready, last_effect)
+            whole_from.update(dict.fromkeys(node.outputs, ready))
+            continue
+        members[node], loops[node] = slicing, first_loop(node, slicing)
+        for value, part in zip(node.outputs, slicing.outputs, strict=True):
+            whole_from[value] = loops[node] + 1
+            if part is not None or not is_body:
+                parts[value], made_in[value] = part, loops[node]
+            else:
+                whole_from[value] = loops[node]
+    scheduled = Region(graph, region.limit, members, loops, parts)
+    if not is_body:
+        _drop_loose_ends(scheduled, region.members)
+    return scheduled
+
+
+def _with_barriers_split(graph: Graph, members: dict[Node, Slicing]) -> Graph:
+    """Only the operands of a barrier that are cut go into a loop."""
+
+    def half(node: Node, chosen: list[bool]) -> Node:
+        inputs, outputs = ([*itertools.compress(x, chosen)] for x in (node.inputs, node.outputs))
+        return barrier(inputs, outputs, node.origin)
+
+    halves = {}
+    for node in [node for node in members if node.name == BARRIER]:
+        parts = members.pop(node).inputs
+        whole, cut = half(node, [not p for p in parts]), half(node, [bool(p) for p in parts])
+        halves[node] = [whole, cut] if whole.inputs else [cut]
+        cuts = [part for part in parts if part]
+        members[cut] = Slicing(cuts, cuts)
+    if not halves:
+        return graph
+    return replace(graph, nodes=[each for node in graph.nodes for each in halves.get(node, [node])])
+
+
+def _between(node: Node, source: Value, parts: Mapping[Value, Part]) -> Slicing | None:
+    """How a node that no large value led to could run on the part of `source` that a trip has."""
+    if isinstance(cut := parts[source], Cut):
+        return None if node.is_work else _through(node, source, cut)
+    inputs = [TERM if parts.get(x) == TERM else None for x in node.inputs]
+    if node.name in _ADDITIVE:
+        is_linear = all(part or x.is_zero for x, part in zip(node.inputs, inputs, strict=True))
+    else:
+        is_linear = node.name in _SCALING and inputs.count(TERM) == 1
+        is_linear &= node.name != "div" or inputs[0] == TERM
+    dtypes = {x.aval.dtype for x in (source, *node.outputs)} if is_linear else set()
+    is_exact = all(jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes) or (
+        len(dtypes) == 1 and node.name != "div"
+    )
+    return Slicing(inputs, [TERM]) if is_linear and is_exact else None
+
+
+def _drop_loose_ends(region: Region, followed: Mapping[Node, Slicing]) -> None:
+    """A small op stays if it leads on to a member of its loop, or adds two sums into one."""
+    members, loops = region.members, region.loops
+    for node in reversed(list(loops)):
+        if node in followed or node.name == BARRIER or members[node].inputs.count(TERM) > 1:
+            continue
+        if not any(
+            loops.get(reader) == loops[node]
+            and (value, region.parts[value])
+            in zip(reader.inputs, members[reader].inputs, strict=True)
+            for value in node.outputs
+            for reader in region.graph.readers[value]
+        ):
+            del members[node], loops[node]
+            for value in node.outputs:
+                del region.parts[value]

@@ -1,0 +1,163 @@
+"""`tpumem.fit`: the quickest rewrite of a step that fits a budget."""
+
+import math
+import numbers
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from tpumem.compiler import jax_internals, runtime
+from tpumem.compiler.compiling import HBM_IS_FULL, Job
+from tpumem.compiler.keywords import checks_keywords
+from tpumem.compiler.lowering import Lowered, lower
+from tpumem.compiler.profiling import profile_job
+from tpumem.compiler.progress import Progress
+from tpumem.compiler.rewriting import rewrite, rewritten
+from tpumem.fixes.rewrite.graph import Graph
+from tpumem.fixes.rewrite.plan import Plan, apply, fingerprint
+from tpumem.fixes.rewrite.shards import mark_splits, mesh_axes
+from tpumem.model import CompilerError, Profile, TpumemError, counted, size
+from tpumem.search.fit_plans import Plans, Trial
+from tpumem.search.fit_result import Fit
+
+MOST_COMPILES = 12
+
+
+@checks_keywords
+def fit(
+    step: Callable[..., Any],
+    /,
+    *args: Any,
+    budget: float | None = None,
+    device: str | None = None,
+    cache: bool = True,
+    progress: bool = True,
+    timeout: float | None = None,
+    **kwargs: Any,
+) -> Fit:
+    """Rewrite `step(*args, **kwargs)` so that it needs less memory and gives the same results.
+
+    It tries chunks, microbatches and recomputation, compiles each try for the TPU, and keeps the
+    quickest that fits. Interrupt it, and it returns the best so far.
+
+        >>> x = jax.ShapeDtypeStruct((32768, 128), "float32")
+        >>> result = fit(lambda x: jax.nn.softmax(x @ x.T) @ x, x, budget=2**30, device="v5e-1")
+        >>> result.before.needed_bytes > 2**32, result.fits
+        (True, True)
+
+    Args:
+        step: a step with its gradient and optimizer, in any form that `tpumem.profile` calls.
+        args: arrays or `jax.ShapeDtypeStruct`s, or pytrees of them. Only shapes are read.
+        budget: the most `needed_bytes` on one device. By default, and at most, its capacity.
+        device: the TPU, where the arguments are not sharded over a `tpumem.mesh`.
+        timeout: seconds for each compile.
+    """
+    if budget is not None and not (isinstance(budget, numbers.Real) and budget >= 2**10):
+        raise TpumemError(f"budget={budget!r}: it is a number of bytes, such as 8 * 2**30")
+    runtime.prepare()
+    rewritten(step, _caught)  # refuses what is no function, before anything is compiled
+
+    def lowered(function: Callable[..., Any]) -> Lowered:
+        return lower(function, args, kwargs, device)
+
+    def compiled(program: Lowered) -> Profile:
+        try:
+            return profile_job(
+                Job.of(program), cycles=False, cache=cache, progress=False, timeout=timeout
+            )
+        except CompilerError as error:
+            if not HBM_IS_FULL.search(str(error)):
+                raise
+            note = "The compiler gave up before it assigned buffers: one is larger than the device."
+            return Profile("", device=program.device, out_of_memory=True, notes=(note,))
+
+    plain = lowered(step)
+    for note in plain.notes:
+        warnings.warn(note, stacklevel=3)
+    limit = min(budget or math.inf, plain.device.capacity_bytes or math.inf)
+    try:
+        lowered(rewritten(step, _caught))
+        raise TpumemError("the step ran no program that could be rewritten")
+    except _Caught as caught:
+        graph: Graph = caught.args[0]
+    plan = _plain_plan(graph, plain)
+    mark_splits(graph, plan.splits)
+
+    def trial(plan: Plan) -> Trial:
+        made = []
+
+        def change(graph: Graph) -> Graph:
+            mark_splits(graph, plan.splits)
+            made.append(apply(plan, graph))
+            return made[-1]
+
+        profile = compiled(lowered(rewritten(step, change)))
+        return Trial(plan, made[-1], profile)
+
+    with Progress(progress) as line:
+        line.show(f"Compiling the step as it is for a {plain.device.name}")
+        trials, ending = [Trial(plan, graph, compiled(plain))], ""
+        try:
+            _search(trials, trial, limit, line)
+        except KeyboardInterrupt:
+            ending = "The search was interrupted."
+    best = _best(trials, limit)
+    saved = best.plan.to_json()
+    return Fit(
+        step if best is trials[0] else rewrite(step, saved),
+        saved,
+        int(limit),
+        best,
+        tuple(trials),
+        ending,
+    )
+
+
+def _search(
+    trials: list[Trial], trial: Callable[[Plan], Trial], limit: float, line: Progress
+) -> None:
+    if trials[0].bytes <= limit:
+        return
+    plans = Plans(trials[0], limit)
+    while len(trials) < MOST_COMPILES and (plan := plans.next(trials)):
+        least = min(each.bytes for each in trials)
+        so_far = f"{size(least)} at best" if least < math.inf else "nothing fits"
+        line.show(f"Fitting into {size(limit)}: {so_far} after {counted(len(trials), 'compile')}")
+        trials.append(trial(plan))
+
+
+def _best(trials: list[Trial], limit: float) -> Trial:
+    fitting = [trial for trial in trials if trial.bytes <= limit]
+    if len(fitting) > 1:
+        return min(fitting, key=lambda trial: trial.seconds)
+    return min(trials, key=lambda trial: trial.bytes)
+
+
+def _plain_plan(graph: Graph, program: Lowered) -> Plan:
+    splits = {
+        (shape, axis, *mesh_axis)
+        for shape, sharding in jax_internals.sharded_shapes(program.program)
+        for axis, mesh_axis in mesh_axes(sharding)
+    }
+    return Plan(fingerprint(graph), tuple(sorted(splits)))
+
+
+class _Caught(Exception):
+    """Ends a trace, and holds the graph of the step."""
+
+
+def _caught(graph: Graph) -> Graph:
+    raise _Caught(graph)
+
+
+def fit_data(device: str, budget: int | None, step: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """What `tpumem run --fit` reports."""
+    result = fit(partial(step, **kwargs) if kwargs else step, *args, budget=budget, device=device)
+    return {
+        "fits": result.fits,
+        "budget": result.budget,
+        "needed_bytes": result.profile.needed_bytes,
+        "sentences": result.sentences,
+        "plan": result.plan,
+    }

@@ -1,0 +1,198 @@
+"""What `tpumem.fit` returns, and how it explains itself."""
+
+import base64
+import linecache
+import math
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, get_args
+
+from tpumem.cost.estimate import cost
+from tpumem.diagnosis.findings import rematerialization
+from tpumem.fixes.rewrite.graph import MATMULS, Origin
+from tpumem.fixes.rewrite.loops import chunkings
+from tpumem.model import Profile, Source, Summary, counted, listing, printable, size
+from tpumem.model.profile import Buffer, BufferKind
+from tpumem.search.fit_plans import Trial
+from tpumem.views.notebook import Output, output
+
+_OPTIMIZER_STATE = re.compile(r"opt|\b(mu|nu)\b")
+_PLUMBING = re.compile(r"[/\\](jax|tpumem[/\\](fixes|compiler|search))[/\\]|^<frozen")
+_KEPT = {
+    "all": "all but its large values",
+    "matmuls": "only the results of its matrix products",
+    "inputs": "only its inputs",
+}
+_MATTERS = 0.1  # of the memory that the step needs
+
+
+@dataclass(frozen=True, repr=False)
+class Fit(Summary):
+    """`fn` is called as the step is. `plan` is a dictionary for `json.dump` and `tpumem.rewrite`.
+
+    `tried` holds each plan that was compiled, with its profile, starting with the plain step's.
+    """
+
+    fn: Callable[..., Any]
+    plan: dict[str, Any]
+    budget: int
+    chosen: Trial
+    tried: tuple[Trial, ...]
+    ending: str = ""  # why the search stopped early, if it did
+
+    @property
+    def before(self) -> Profile:
+        return self.tried[0].profile
+
+    @property
+    def profile(self) -> Profile:
+        """The memory of `fn`. It has no cycle estimates: for those, profile `fn`."""
+        return self.chosen.profile
+
+    @property
+    def fits(self) -> bool:
+        return self.chosen.bytes <= self.budget
+
+    @cached_property
+    def sentences(self) -> tuple[str, ...]:  # type: ignore[override]
+        found = [self._verdict(), self.ending]
+        if self.chosen is not self.tried[0]:
+            found += [*_chunks(self.chosen), *_repeats(self.chosen)]
+            found += _price(self.before, self.profile)
+        found.append(rematerialization(self.profile) or "")
+        if not self.fits:
+            found += _what_remains(self.profile)
+        return tuple(printable(sentence) for sentence in found if sentence)
+
+    def _verdict(self) -> str:
+        plain, device = self.tried[0], self.profile.device
+        before, after = (
+            size(trial.bytes) if trial.bytes < math.inf else "more than the compiler would lay out"
+            for trial in (plain, self.chosen)
+        )
+        before += f" on a {device.name if device else 'TPU'} (compiled)"
+        kind = "capacity" if self.budget == self.profile.capacity_bytes else "budget"
+        limit, tries = f"the {kind} of {size(self.budget)}", counted(len(self.tried), "compile")
+        if self.chosen is plain and self.fits:
+            return f"The step needs {before}, within {limit}, so it is left as it is."
+        if self.chosen is plain:
+            return f"The step needs {before}, over {limit}. Nothing leaner was found in {tries}."
+        outcome = "within" if self.fits else "the least that was found, but still over"
+        return f"The step needed {before}. After {tries} it needs {after}, {outcome} {limit}."
+
+
+@output.register
+def _fit_output(result: Fit) -> Output:
+    from tpumem.views.plots import plot, png
+
+    text = output.dispatch(Summary)(result)
+    if result.chosen is result.tried[0] or not result.before.hlo_proto:
+        return text
+    figure = plot(result.before, result.profile, labels=("Before", "After"))
+    picture = base64.b64encode(png(figure)).decode()
+    image = (
+        f'<img src="data:image/png;base64,{picture}" width="730" style="max-width:100%" '
+        'alt="Memory in use through the step, before and after">'
+    )
+    return replace(text, html=text.html + image)
+
+
+def _place(origin: Origin) -> str:
+    """The user's own line, after the library's line that it leads to."""
+    frames = origin.traceback.frames if origin.traceback else ()
+    stack = [Source(f.file_name, f.line_num) for f in frames if not _PLUMBING.search(f.file_name)]
+    own = next((source for source in stack if not source.is_library), None)
+    if own is None:
+        return stack[0].brief if stack else "a line that JAX did not record"
+    text = textwrap.shorten(linecache.getline(own.file, own.line), 60, placeholder=" …")
+    where = f"{own.brief} (`{text}`)" if text else own.brief
+    return where if own is stack[0] else f"{stack[0].brief}, called from {where}"
+
+
+def _chunks(trial: Trial) -> Iterator[str]:
+    loops = Counter[str]()
+    for each in chunkings(trial.graph):
+        if each.is_whole_step:
+            has_sums = any(map(each.sums, each.loops))
+            yield (
+                f"The step runs as {each.trips} microbatches, cut from an axis of length "
+                f"{each.seed.shape[each.cut.axis]:,}"
+                f"{', and their sums are added in float32' if has_sums else ''}."
+            )
+        else:
+            place = _place(each.region.graph.producers[each.seed].origin)
+            how = f"in {each.trips} chunks along axis {each.cut.axis}"
+            loops[f"Values of shape {list(each.seed.shape)} at {place} are made {how}"] += len(
+                each.loops
+            )
+    yield from (f"{text}, in {counted(n, 'loop')}." for text, n in loops.items())
+
+
+def _repeats(trial: Trial) -> Iterator[str]:
+    plan, repeated = trial.plan, [node for node in trial.graph.walk() if node.origin.is_repeat]
+    if not repeated:
+        return
+    if plan.keep != "all" or not plan.nest:
+        some = f"Each of the first {plan.share:.0%} of the layers"
+        which = some if plan.share < 1 else "Each layer or trip of a scan"
+        yield f"{which} saves {_KEPT[plan.keep]}."
+    if plan.nest:
+        yield "A long scan saves only one carry for each block of trips."
+    heavy = [node for node in repeated if node.name in MATMULS] or repeated
+    heavy.sort(key=lambda node: -sum(value.size for value in node.outputs))
+    places = list(dict.fromkeys(_place(node.origin) for node in heavy[:20]))[:2]
+    yield f"The backward pass computes the rest again, as at {listing(places)}."
+
+
+def _price(before: Profile, after: Profile) -> Iterator[str]:
+    if not (before.hlo_proto and after.hlo_proto):
+        return
+    old, new = cost(before), cost(after)
+    totals = {"FLOPs": (old.flops, new.flops), "HBM traffic": (old.hbm_bytes, new.hbm_bytes)}
+    ratios = [f"{b / a:.2f}× the {name}" for name, (a, b) in totals.items() if a]
+    plain = "the plain step, which XLA had rematerialized" if before.rematerialized else "before"
+    if ratios:
+        yield f"Against {plain}, it takes {listing(ratios)} (estimated from the compiled ops)."
+    if old.collective_bytes or new.collective_bytes:
+        sent, was = size(new.collective_bytes), size(old.collective_bytes)
+        yield f"Each device's collectives carry {sent}, where they carried {was}."
+
+
+def _what_remains(profile: Profile) -> Iterator[str]:
+    """The changes that would alter the results or the way the step is called are the user's."""
+    if not profile.hlo_proto:
+        yield from profile.notes
+        return
+    at_peak, enough = profile.peak_buffers, _MATTERS * (profile.needed_bytes or 0)
+    arguments, outputs, constants, temporaries = (
+        [buffer for buffer in at_peak if buffer.kind == kind] for kind in get_args(BufferKind)
+    )
+    kinds = {
+        "arguments": arguments,
+        "outputs": outputs,
+        "constants": constants,
+        "temporaries": temporaries,
+    }
+    totals = [f"{size(_bytes(found))} of {kind}" for kind, found in kinds.items() if found]
+    yield f"At its peak it holds {listing(totals)}."
+    if temporaries and (largest := temporaries[0]).shape and largest.bytes > enough:
+        source = f" at {largest.source.brief}" if largest.source else ""
+        yield f"The largest temporary is {largest.shape.brief}{source}, of {size(largest.bytes)}."
+
+    spare = Counter(buffer.bytes for buffer in arguments if not buffer.donated)
+    if (reusable := sum((spare & Counter(b.bytes for b in outputs)).elements())) > enough:
+        yield f"If outputs replace arguments, `donate_argnums` would save up to {size(reusable)}."
+    if (state := _bytes(b for b in arguments if _OPTIMIZER_STATE.search(b.label))) > enough:
+        yield f"The optimizer's state is {size(state)}. A factored optimizer keeps far less."
+    if _bytes(arguments) > enough:
+        yield f"Sharding over more devices would divide the {size(_bytes(arguments))} of arguments."
+    if (wide := _bytes(b for b in at_peak if b.shape and b.shape.dtype == "f32")) > 3 * enough:
+        yield f"{size(wide)} is in float32. In bfloat16 it would be half, but results would change."
+
+
+def _bytes(buffers: Iterable[Buffer]) -> int:
+    return sum(buffer.bytes for buffer in buffers)

@@ -1,0 +1,94 @@
+"""A rough time for each plan, from its graph, so that `fit` compiles the likely ones first."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from tpumem.cost.hardware import SPEEDS, Speeds
+from tpumem.fixes.rewrite.graph import MATMULS, MOVES, Graph, Node, Scan
+from tpumem.fixes.rewrite.loops import Chunking
+from tpumem.model import Device, MiB
+
+_LANES = 1024  # elements of an elementwise op in each cycle
+# XLA often keeps a value of up to this size on the chip, where its traffic costs less.
+_ON_CHIP_BYTES = {"v4": 64 * MiB, "v5e": 64 * MiB, "v5p": 32 * MiB, "v6e": 64 * MiB}
+_ON_CHIP_COST = 0.4
+
+# Seconds, by the bytes of the values whose traffic they are, since microbatches shrink those.
+# The key of all other work is 0.
+Work = defaultdict[int, float]
+
+
+def rates_of(device: Device | None) -> Speeds:
+    """Only the ratios matter, so a TPU whose speeds are unknown is taken for a v5p."""
+    return SPEEDS.get(device.generation if device else "", SPEEDS["v5p"])
+
+
+class Clock:
+    def __init__(self, device: Device | None) -> None:
+        self._rates = rates_of(device)
+        self._on_chip = _ON_CHIP_BYTES.get(device.generation if device else "", 8 * MiB)
+
+    def seconds(self, work: Work, microbatches: float = 1) -> float:
+        limit = self._on_chip * microbatches
+        return sum(s * (_ON_CHIP_COST if 0 < n <= limit else 1) for n, s in work.items())
+
+    def work(self, graph: Graph) -> Work:
+        """XLA fuses elementwise ops into products and reductions, so only those move values."""
+        work, rates = Work(float), self._rates
+        for node, runs, in_chunks in _runs(graph):
+            if node.name == "loop":
+                work[0] += runs * node.params["chunking"].trips * self._trip_seconds(node)
+            elif node.name == "scan":
+                work[0] += runs * 2 * sum(y.bytes for y, _ in Scan.of(node).ys) / rates.hbm_bytes
+            elif node.name in MATMULS or node.name.startswith("reduce_"):
+                work[0] += runs * _flops(node) / rates.flops
+                for value in (*node.inputs, *node.outputs):
+                    seconds = runs * value.bytes / rates.hbm_bytes
+                    if in_chunks:  # microbatches make chunks fewer, not smaller
+                        work[0] += seconds * (_ON_CHIP_COST if value.bytes <= self._on_chip else 1)
+                    else:
+                        work[value.bytes] += seconds
+            elif node.factors and node.name not in MOVES:
+                work[0] += runs * node.outputs[0].size / rates.cycles / _LANES
+        return work
+
+    def trips(self, graph: Graph) -> dict[int, float]:
+        """The seconds that the loops add by having trips, by the elements of their chunks."""
+        found = defaultdict[int, float](float)
+        for node, runs, _ in _runs(graph):
+            if chunking := node.params.get("chunking"):
+                seconds = runs * chunking.trips * self._trip_seconds(node)
+                found[chunking.seed.size // chunking.trips] += seconds
+        return found
+
+    def _trip_seconds(self, loop: Node) -> float:
+        """A trip reads the weights again, and under FSDP a microbatch also gathers them again."""
+        chunking: Chunking = loop.params["chunking"]
+        whole = chunking.whole_values(loop.params["loop"])
+        seconds = sum(value.bytes for value in whole) / self._rates.hbm_bytes
+        if chunking.is_whole_step:
+            split = sum(value.bytes for value in whole if value.is_split(chunking.across))
+            seconds += split * chunking.seed.shards(chunking.cut.axis) / self._rates.link_bytes
+        return seconds
+
+
+def _runs(graph: Graph, runs: int = 1, in_chunks: bool = False) -> Iterator[tuple[Node, int, bool]]:
+    """Each node, how often it runs, and whether that is in a loop over chunks."""
+    for node in graph.nodes:
+        yield node, runs, in_chunks
+        if chunking := node.params.get("chunking"):
+            yield from _runs(node.bodies[0], runs * chunking.trips, True)
+        elif node.bodies:
+            yield from _runs(node.bodies[0], runs * node.params.get("length", 1), in_chunks)
+
+
+def _flops(node: Node) -> float:
+    if node.name not in MATMULS:
+        return 0
+    [result], (left, right), numbers = node.outputs, node.inputs, node.params["dimension_numbers"]
+    if node.name == "dot_general":
+        summed = math.prod(left.shape[axis] for axis in numbers[0][0])
+    else:
+        summed = math.prod(right.shape) // max(right.shape[numbers.rhs_spec[0]], 1)
+    return 2 * math.prod(result.shape) * summed / max(x.devices for x in (left, right, result))
