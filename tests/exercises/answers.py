@@ -4,14 +4,28 @@ A lesson's `ANSWERS` are judged in every test run. Its `MORE_ANSWERS` are left t
 that holds the self-check and the grader to the same verdict.
 """
 
+from dataclasses import dataclass
 from importlib import import_module
 
 import pytest
 
+import tpumem
 from tpucourse import exercises
 from tpucourse.checking.handover import hand_over
 from tpucourse.checking.judging import judge
 from tpucourse.exercises.definition import Question
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """The answer that `tpumem.fit` makes of `step`. It is searched for only when it is checked."""
+
+    step: object
+    budget: int
+
+    def answer(self, task):
+        arguments = task.arguments(tpumem.mesh(task.device, **task.axes), **task.large)
+        return tpumem.fit(self.step, *arguments, budget=self.budget, progress=False).fn
 
 
 def every_answer(lesson):
@@ -23,6 +37,8 @@ def every_answer(lesson):
 def passed_to_check(exercise_id, answer, variant="public"):
     """The answer to a Question is written as a function of what the student is given."""
     exercise = exercises.find(exercise_id)
+    if isinstance(answer, Fitted):
+        return answer.answer(exercise)
     return answer(exercise.given(variant)) if isinstance(exercise, Question) else answer
 
 

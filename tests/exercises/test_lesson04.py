@@ -3,7 +3,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 import tpumem
-from tests.exercises.answers import assert_verdict, cases, right
+from tests.exercises.answers import Fitted, assert_verdict, cases, right
 from tpucourse import exercises
 
 ROWS = P("devices")
@@ -110,6 +110,7 @@ MORE_ANSWERS = {
     "flatten-a-tower": right(
         running_total,
         by_tokens,
+        Fitted(stacked, 500 * 2**20),
         jax.shard_map(running_total, in_specs=(ROWS, P(), P()), out_specs=ROWS),
     ),
     "donate": right(

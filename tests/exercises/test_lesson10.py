@@ -2,7 +2,7 @@ import jax
 from jax.sharding import PartitionSpec as P
 
 import tpumem
-from tests.exercises.answers import assert_verdict, cases, right
+from tests.exercises.answers import Fitted, assert_verdict, cases, right
 from tpucourse import listener
 
 AXES, DATA = (None, 0, 0), P("data")
@@ -88,7 +88,11 @@ MORE_ANSWERS = {
         jax.shard_map(lean_encode, in_specs=(P(), DATA), out_specs=DATA),
     ),
     "lean-transcript": right(lean_output, in_shard_map),
-    "under-budget": right(step(output=library_tiles), step(encode=in_pairs)),
+    "under-budget": right(
+        step(output=library_tiles),
+        step(encode=in_pairs),
+        Fitted(jax.jit(listener.step, donate_argnums=0), 6 * 2**30),
+    ),
 }
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import tpucourse
-from tests.exercises.answers import every_answer, passed_to_check
+from tests.exercises.answers import Fitted, every_answer, passed_to_check
 from tests.grading.classroom import ROOT, known
 from tpucourse import exercises
 from tpucourse.exercises.definition import Task
@@ -43,10 +43,11 @@ def test_the_self_check_and_the_grader_agree(lesson, bubblewrap, tmp_path, monke
         }
         cell = NOTEBOOK.format(root=str(ROOT), lesson=lesson, number=number)
         findings = runner.grade(assignment, [cell], "public", SECRET_SEED).findings
-        for name, (_, status, says) in rows.items():
+        for name, (answer, status, says) in rows.items():
             exercise, graded = exercises.find(name), findings[name]
             assert shown[name].startswith(headline(exercise.title, status)), shown[name]
             assert says in shown[name]
-            assert (graded.status, graded.doubt) == (status, ""), graded.message
+            assert graded.status == status, graded.message
+            assert not graded.doubt or isinstance(answer, Fitted)  # which exists at one size only
             if not (isinstance(exercise, Task) and status == "wrong"):  # whose inputs differ
                 assert shown[name].endswith(graded.message)
