@@ -106,3 +106,36 @@ def test_the_report_s_json_has_the_tree():
     data = json.loads(json.dumps(report_data(recorded("gpt"))))["breakdown"]
     assert sum(data["roles"].values()) == data["bytes"] == recorded("gpt").peak_bytes
     assert data["modules"][0]["name"] == "head"
+
+
+def relabelled(rename):
+    """The recorded GPT, with its arguments' paths as another library would write them."""
+
+    def renamed(buffer):
+        op = dataclasses.replace(buffer.op, scope=rename(buffer.scope))
+        return dataclasses.replace(buffer, op=op) if buffer.kind == "argument" else buffer
+
+    profile = recorded("gpt")
+    return dataclasses.replace(profile, buffers=tuple(map(renamed, profile.buffers)))
+
+
+@pytest.mark.parametrize("moments", ["state[0].mu", "s.trace['params']", "velocity"])
+def test_optimizer_state_is_not_named_by_the_path_that_it_repeats(moments):
+    def rename(label):
+        return f"{label}['kernel']".replace("state['adam']", moments) if "state" in label else label
+
+    assert tpumem.breakdown(relabelled(rename)).roles == tpumem.breakdown(recorded("gpt")).roles
+
+
+def test_a_model_s_place_in_a_tuple_is_no_module():
+    def rename(label):
+        return label.replace("state['params']", "state[0]['params']")
+
+    assert tpumem.breakdown(relabelled(rename)).modules == tpumem.breakdown(recorded("gpt")).modules
+
+
+@pytest.mark.parametrize("flat", ["model.states[0][{}]", "dynamic_nodonate['first'][{}]"])
+def test_parameters_that_lost_their_paths_get_a_note(flat):
+    parts = tpumem.breakdown(relabelled(lambda s: flat.format(len(s)) if "params" in s else s))
+    assert "profile the undecorated function" in parts.notes[-1]
+    assert "dynamic_nodonate" not in [module.name for module in parts.modules]

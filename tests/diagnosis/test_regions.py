@@ -4,6 +4,7 @@ import pytest
 
 from tests.diagnosis.programs import compiled
 from tpucourse import recorded
+from tpumem import Op, Profile
 from tpumem.diagnosis.lifetimes import phase, regions
 
 
@@ -35,3 +36,11 @@ def test_there_is_no_update_without_an_optimizer():
 
 def test_a_program_without_gradient_or_loop_has_none():
     assert regions(compiled("two_towers")) == ()
+
+
+def test_updates_between_the_layers_gradients_do_not_hide_the_backward_pass():
+    layer = ["transpose(jvp(f))/dot_general"] * 2 + ["jit(step)/mul"] * 5
+    scopes = ["jvp(f)/dot_general"] * 6 + layer * 6
+    ops = tuple(Op(f"op.{i}", operands=("x",), scope=scope) for i, scope in enumerate(scopes))
+    found = [(r.kind, r.start, r.end) for r in regions(Profile("step", ops=ops))]
+    assert found == [("forward", 0, 5), ("backward", 6, 42), ("update", 43, 47)]

@@ -1,5 +1,7 @@
 """Each remedy is held against what the compiler makes of the program once it is applied."""
 
+from dataclasses import replace
+
 import pytest
 
 import tpumem
@@ -107,3 +109,10 @@ def test_an_error_message_gets_a_remedy_too(shared):
         "custom-call.5",
         "custom-call.2",
     ]
+
+
+def test_estimates_come_with_a_warning_where_xla_has_rematerialized():
+    profile, warning = recorded("gpt"), "XLA rematerializes less once it has room"
+    squeezed = replace(profile, ops=(*profile.ops[:-1], replace(profile.ops[-1], name="a.remat")))
+    assert warning in str(tpumem.diagnose(squeezed))
+    assert warning not in str(tpumem.diagnose(profile))

@@ -30,3 +30,16 @@ def test_donation_and_static_arguments_are_kept():
 def test_shapes_cannot_be_run():
     with pytest.raises(tpumem.TpumemError, match="needs arrays"):
         tpumem.capture(jnp.sin, jax.ShapeDtypeStruct((4,), "float32"))
+
+
+def repeated_products(x):
+    return jax.lax.scan(lambda h, _: (jnp.tanh(h @ x), None), x, length=5)[0].sum()
+
+
+@pytest.mark.parametrize("fn", [lambda x: jnp.tanh(x @ x.T) @ x, jax.grad(repeated_products)])
+def test_the_peak_of_a_cpu_executable_counts_its_temporaries(fn):
+    compiled = jax.jit(fn).lower(jnp.ones((256, 256))).compile()
+    stats = compiled.memory_analysis()
+    total = stats.argument_size_in_bytes + stats.output_size_in_bytes + stats.temp_size_in_bytes
+    assert stats.temp_size_in_bytes > 0
+    assert tpumem.load(compiled).peak_bytes == pytest.approx(total, rel=0.01)

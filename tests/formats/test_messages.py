@@ -354,3 +354,51 @@ def test_a_saved_message_keeps_its_figures_and_framework(tmp_path):
     profile = tpumem.load("torch_xla\n" + HEADLINE.format("18.00G", "15.48G", "2.52G") + TOTALS)
     assert profile.framework == "PyTorch/XLA"
     assert tpumem.load(tpumem.save(profile, tmp_path / "error")) == profile
+
+
+@pytest.mark.parametrize("then", ["", "Out of memory while trying to allocate 20971520 bytes."])
+def test_a_host_allocator_is_not_taken_for_the_gpu_s(then):
+    line = "Allocator ({}_bfc) ran out of memory trying to allocate 20.00MiB (rounded to 1)\n"
+    text = said(line.format("gpu_host") + then)
+    assert "the host's pinned memory" in text and "20.00 MiB" in text
+    assert "MEM_FRACTION" not in text
+    assert "MEM_FRACTION" in said(line.format("GPU_0") + then)
+
+
+def test_what_can_be_reserved_is_given_where_it_is_less_than_is_free():
+    text = (
+        "Attempting to reserve 5.00G at the bottom of memory. That was not possible. "
+        "There are 7.00G free, 0B reserved, and {} reservable."
+    )
+    assert "Only 2.25 GiB could be reserved" in said(text.format("2.25G"))
+    assert "could be reserved" not in said(text.format("7.00G"))
+
+
+def test_entries_without_sizes_still_name_their_op():
+    listed = "XLA label: %fusion.7 = f32[8,96]{1,0} fusion(f32[8]{0})\nAllocation type: scoped\n"
+    text = said(f"Ran out of memory in memory space vmem.\n{listed * 2}")
+    assert "The message lists fusion.7, and gives no sizes." in text
+    assert "names no Pallas kernel" in text and "rest of the message" not in text
+
+
+def test_the_rounding_of_a_total_is_not_taken_from_a_small_part():
+    text = GPU.format(wanted=GiB, arguments="6.01GiB", temporaries="2.01GiB", total="8.21GiB")
+    text = text.replace("live_out allocation: 6.01GiB", "live_out allocation: 198.00MiB")
+    assert "6.01 GiB of arguments, 2.01 GiB of temporaries and 198.0 MiB of outputs" in said(text)
+    assert tpumem.breakdown(tpumem.load(text)).bytes == tpumem.load(text).peak_bytes
+
+
+def test_a_path_that_is_cut_off_is_no_source_line():
+    text = '1. Size: 2.00G\nOperator: op_name="jit(f)/mul" source_file="/opt/env/li'
+    assert tpumem.load(text).buffers[0].source is None
+
+
+def test_rounding_an_axis_up_is_not_offered_as_a_saving():
+    text = said(entry("4.00G", "f32[8388608,5]{1,0:T(8,128)}"))
+    assert "A length of 128 would put the padding to use, but would free none of it." in text
+
+
+def test_tensorflow_shows_in_the_type_of_an_op():
+    text = entry("1.00G", "f32[16384,16384]{1,0:T(8,128)}").replace("op_name", "op_type={} op_name")
+    assert tpumem.load(text.replace("{}", '"MatMul"')).framework == "TensorFlow"
+    assert tpumem.load(text.replace("{}", '"dot_general"')).framework == ""

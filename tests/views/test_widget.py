@@ -1,11 +1,14 @@
 import base64
+import gc
 import json
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import tpumem
+from tests.views.test_page import data_in
 from tpucourse import recorded
 from tpumem.views.widget import WIDGET_VIEW
 
@@ -87,3 +90,12 @@ def test_bad_input_is_named(gpt):
         viewer.position = -1
     with pytest.raises(tpumem.TpumemError, match="no buffer 'logit'"):
         viewer.select("logit")
+
+
+def test_a_very_large_program_is_explained_only_in_the_saved_page(monkeypatch, tmp_path):
+    monkeypatch.setattr("tpumem.views.widget._MOST_OPS_EXPLAINED", 10)
+    viewer = tpumem.viewer(recorded("gpt"))
+    (shown,) = json.loads(zlib.decompress(base64.b64decode(viewer._packed)))["profiles"]
+    assert "tpumem.diagnose" in shown["findings"][-1] and not shown["breakdown"]["roles"]
+    assert "Try unstacking" in data_in(viewer.save(tmp_path / "page.html"))
+    assert gc.isenabled()

@@ -295,13 +295,15 @@ def _is_logits(evidence: Evidence, life: Lifetime, words: int) -> bool:
         return bool(_LOGITS.search(life.buffer.scope)) and len(life.dims) > 2
     if words not in roles.weight_lengths or count // words not in roles.label_counts:
         return False
+    alike = {
+        name
+        for name, op in flow.ops.items()
+        if op.shape and words in op.shape.dims and math.prod(op.shape.dims) == count
+    }
     readers = (
         op
         for op in flow.ops.values()
-        if phase(op) == "forward"
-        if any(
-            words in dims and math.prod(dims) == count for dims in map(dims_of, flow.operands(op))
-        )
+        if not alike.isdisjoint(op.operands) and phase(op) == "forward"
     )
     results = (dims for op in readers for dims in results_of(op) if words not in dims)
     return all(math.prod(dims) <= count // words for dims in results)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from tpumem.diagnosis.evidence import Evidence
-from tpumem.diagnosis.module_paths import ModulePath
+from tpumem.diagnosis.module_paths import ModulePath, has_lost_its_path
 from tpumem.diagnosis.roles import ROLES, Role
 from tpumem.model import BufferKind, Displayable, Profile, printable, require_profile, size
 
@@ -161,3 +161,8 @@ def _notes(evidence: Evidence, roles: Mapping[Role, int]) -> Iterator[str]:
     for said, n_bytes in parts.items():
         if n_bytes > 0.01 * evidence.total_bytes:
             yield f"Unplaced: {size(n_bytes)} {said}."
+    if any(map(has_lost_its_path, evidence.roles.arguments("parameters"))):
+        yield (
+            "The parameters have no modules, because nnx.jit and eqx.filter_jit drop their paths. "
+            "To see them by module, profile the undecorated function, which donates nothing."
+        )

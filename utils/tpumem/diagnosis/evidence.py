@@ -18,7 +18,7 @@ from tpumem.diagnosis.module_paths import ModulePaths
 from tpumem.diagnosis.roles import Role, Roles
 from tpumem.diagnosis.spike import Spike, Tower, find_spike, towers
 from tpumem.formats.oom_notes import SMALL_PROGRAM_BYTES
-from tpumem.model import Buffer, BufferKind, Op, Profile, Shape, listing
+from tpumem.model import Buffer, BufferKind, Op, Profile, Shape, listing, size
 
 Chain = tuple[Buffer, ...]
 
@@ -244,11 +244,17 @@ def printed_parts(profile: Profile) -> dict[BufferKind, int]:
     figures, left = dict(profile.figures), profile.peak_bytes
     if "total" in figures:
         figures.pop("outputs", None)
-    parts: dict[BufferKind, int] = {}
-    for kind, name in _PRINTED.items():
-        if name in figures and left is not None:
-            parts[kind] = min(left, figures[name])
-            left -= parts[kind]
+    if left is None:
+        return {}
+    parts = {kind: figures[name] for kind, name in _PRINTED.items() if name in figures}
+    # Rounded parts may overrun a rounded total. Take that from one that then reads the same.
+    excess = max(0, sum(parts.values()) - left)
+    for kind, n_bytes in parts.items():
+        if n_bytes > excess and size(n_bytes - excess) == size(n_bytes):
+            return parts | {kind: n_bytes - excess}
+    for kind, n_bytes in parts.items():
+        parts[kind] = min(left, n_bytes)
+        left -= parts[kind]
     return parts
 
 

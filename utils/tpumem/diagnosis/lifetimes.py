@@ -79,7 +79,8 @@ def _passes(ops: tuple[Op, ...], loops: dict[str, Op]) -> Iterator[Region]:
     turn = lead = backward_at_turn = 0  # the first cut goes where forward leads backward the most
     best, cuts = None, (0, 0)
     all_forward = 0  # how many are in their own pass if there is no backward pass
-    for at, vote in enumerate(_votes(ops, loops), start=1):
+    votes = list(_votes(ops, loops))
+    for at, vote in enumerate(votes, start=1):
         if vote == "forward":
             forward += 1
         elif vote == "backward":
@@ -94,6 +95,9 @@ def _passes(ops: tuple[Op, ...], loops: dict[str, Op]) -> Iterator[Region]:
             best, cuts = right, (turn, at)
     if best is None or best < all_forward:
         return
+    if 2 * votes[cuts[0] : cuts[1]].count("backward") < backward:
+        # Each layer is updated as soon as it has its gradient, and those many ops won the vote.
+        cuts = cuts[0], len(votes) - votes[::-1].index("backward")
     has_update = any(phase(op) == "update" for op in ops[cuts[1] :])
     edges = (0, cuts[0], cuts[1] if has_update else len(ops), len(ops))
     for kind, start, stop in zip(_PHASES, edges, edges[1:], strict=False):

@@ -19,6 +19,7 @@ _PLUMBING = re.compile(
     r"shard_map|branch_\d+_fun|custom_[jv][vj]p_call\w*|pallas_call|.*->.*"
 )
 _METHOD = re.compile(r"(?!eqx\.)\w+\.\w+")  # Flax opens a scope for each method of a module
+_EQUINOX = ("dynamic_nodonate", "dynamic_donate")
 _CONTAINERS = {"params", "value", "raw_value", "model", "variables", "states", "first", "rest"}
 
 
@@ -47,6 +48,21 @@ def _keys(label: str) -> ModulePath:
     return tuple(key or bare for key, bare in re.findall(r"'([^']*)'|(\w+)", label))
 
 
+def _inner_keys(argument: Buffer) -> ModulePath:
+    return tuple(key for key in _keys(argument.label)[1:] if key not in _CONTAINERS)
+
+
+def _argument(argument: Buffer) -> ModulePath:
+    """The name of the function's argument, unless it is the one that Equinox puts them all in."""
+    return () if argument.label.startswith(_EQUINOX) else _keys(argument.label)[:1]
+
+
+def has_lost_its_path(argument: Buffer) -> bool:
+    """Whether `nnx.jit` or `eqx.filter_jit` passed it by its place in a list of leaves."""
+    is_wrapped = argument.label.startswith(_EQUINOX) or ".states[" in argument.label
+    return is_wrapped and all(key.isdigit() for key in _inner_keys(argument))
+
+
 def _function(op: Op) -> ModulePath:
     """The innermost of the user's functions that has a name."""
     for frame in op.stack:
@@ -71,17 +87,20 @@ class ModulePaths:
     def _argument_paths(self) -> Iterator[tuple[str, ModulePath]]:
         """A parameter goes under its module, and optimizer state under its parameter's."""
         parameters: dict[tuple[ModulePath, tuple[int, ...]], ModulePath] = {}
-        for buffer in self._roles.arguments("parameters"):
-            name, *keys = _keys(buffer.label) or ("",)
-            inner = [key for key in keys if key not in _CONTAINERS]
+        buffers = self._roles.arguments("parameters")
+        # An index that all of them share is the model's place in a tuple, and no layer's number.
+        firsts = {"".join(_inner_keys(buffer)[:1]) for buffer in buffers}
+        is_in_tuple = len(firsts) == 1 and firsts.pop().isdigit()
+        for buffer in buffers:
+            inner = _inner_keys(buffer)[is_in_tuple:]
             is_flat = all(key.isdigit() for key in inner)  # a list of leaves says nothing of them
-            path = (name,) if is_flat else tuple(inner[:-1] or inner)
-            parameters[tuple(inner), dims_of(buffer)] = path
+            path = _argument(buffer) if is_flat else inner[:-1] or inner
+            parameters[inner, dims_of(buffer)] = path
             yield buffer.op.name, path
         for buffer in self._roles.arguments("optimizer state"):
-            yield buffer.op.name, _of_its_parameter(buffer, parameters) or _keys(buffer.label)[:1]
+            yield buffer.op.name, _of_its_parameter(buffer, parameters) or _argument(buffer)
         for buffer in self._roles.arguments("inputs"):
-            yield buffer.op.name, _keys(buffer.label)[:1] if buffer.scope else ()
+            yield buffer.op.name, _argument(buffer) if buffer.scope else ()
 
     def of(self, life: Lifetime) -> ModulePath:
         buffer = life.buffer

@@ -95,7 +95,10 @@ def advise(evidence: Evidence) -> tuple[tuple[Remedy, ...], str | None]:
         for remedy, change in ranked
         if remedy.estimated_saving_bytes >= least or any(change is each for each in enough)
     )
-    return offered, " ".join(_next_step(evidence, enough, bool(offered))) or None
+    said = [*_next_step(evidence, enough, bool(offered))]
+    if offered and evidence.profile.curve and evidence.profile.rematerialized:
+        said.insert(0, "These peaks may be too low: XLA rematerializes less once it has room.")
+    return offered, " ".join(said) or None
 
 
 def _room(profile: Profile) -> int:

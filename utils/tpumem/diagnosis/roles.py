@@ -35,6 +35,8 @@ _NAMES: dict[Role, str] = {
     "optimizer state": r"opt|optim|adam\w*|momentum|ema",
     "inputs": r"batch(es)?|inputs?|data|images?|tokens?|labels?|targets|ids|obs|(kv)?caches?|kv",
 }
+# Under a field like these, an optimizer repeats a parameter's path, whose words then say nothing.
+_MOMENT = re.compile(r"\b(mu|nu|trace|velocit(y|ies)|moments?|sum_of_squares|[mv](_row|_col)?)\b.*")
 # These count only at the start of the path, and where the argument's use says nothing.
 _WEAK_NAMES: dict[Role, str] = {
     "optimizer state": r"optimi[sz]er|mu|nu",
@@ -46,9 +48,9 @@ _CACHE = re.compile(r"cache|kv|rng|key", re.I)  # inputs whose first axis is not
 _INDICES = ("s32", "u32", "s64", "u64", "s16", "u16", "pred")
 
 
-def _named(buffer: Buffer, names: dict[Role, str], most: int | None = None) -> Role | None:
+def _named(label: str, names: dict[Role, str], most: int | None = None) -> Role | None:
     """By the first `most` words of its path. `param.3` is the compiler's name, not the user's."""
-    label = re.sub(r"batch_?(stats|norm)|^param(eter)?\.\d+$", "", buffer.label.lower())
+    label = re.sub(r"batch_?(stats|norm)|^param(eter)?\.\d+$", "", label.lower())
     for word in re.findall(r"[a-z0-9]+", label)[:most]:
         for role, words in names.items():
             if re.fullmatch(words, word):
@@ -94,13 +96,14 @@ class Roles:
     def _by_use_or_name(self, buffer: Buffer) -> Role | None:
         name, flow = buffer.op.name, self._flow
         is_updated = buffer.donated or name in self._updated
-        if named := _named(buffer, _NAMES):
+        is_trained = is_updated and flow.has_gradient and self._profile.has_program
+        if is_trained and name not in flow.read_forward:
+            return _named(_MOMENT.sub("", buffer.label), _NAMES) or "optimizer state"
+        if named := _named(buffer.label, _NAMES):
             return named
-        if is_updated and flow.has_gradient and self._profile.has_program:
-            if name not in flow.read_forward:
-                return "optimizer state"
+        if is_trained:
             return "parameters" if dims_of(buffer) and not is_index(buffer) else "inputs"
-        return "inputs" if is_index(buffer) else _named(buffer, _WEAK_NAMES, most=1)
+        return "inputs" if is_index(buffer) else _named(buffer.label, _WEAK_NAMES, most=1)
 
     def _example_dims(self, buffer: Buffer) -> tuple[int, ...]:
         """An argument's dims, less an axis of devices, or one of microbatches of tokens."""

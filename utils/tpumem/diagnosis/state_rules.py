@@ -186,12 +186,9 @@ def _padded_axes(shape: Shape | None) -> tuple[str, str]:
         return "", "Look for arrays with a short last axis, and merge it with another."
     axis, length, padded = grown[0]
     said = listing([f"axis {i} from {n} to {to}" for i, n, to in grown])
-    action = f"Merge axis {axis} with another by a reshape, or make its length a multiple of"
-    if length == 1:
-        action = f"Drop axis {axis}. If it is one device's share of a batch, make it a multiple of"
-    tile = shape.tiles[0] if shape else ()
-    step = min((n for n in tile if -(-length // n) * n == padded), default=padded)
-    return f" and so pads {said}", f"{action} {max(step, min(padded, max(tile)))}."
+    action = f"Merge axis {axis} with another by a reshape." if length > 1 else f"Drop axis {axis}."
+    use = f"A length of {padded} would put the padding to use, but would free none of it."
+    return f" and so pads {said}", f"{action} {use}"
 
 
 def _layout(evidence: Evidence) -> Iterator[Change]:

@@ -12,11 +12,18 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from tpumem.formats import devices, oom_notes
-from tpumem.formats.oom_entries import first_number, read_entries, read_op, read_rows, shape_in
+from tpumem.formats.oom_entries import (
+    first_number,
+    listed_ops,
+    read_entries,
+    read_op,
+    read_rows,
+    shape_in,
+)
 from tpumem.formats.oom_notes import Framework
 from tpumem.formats.pasted import SPACES, pattern, printed_bytes, unmangle
 from tpumem.formats.shapes import with_tiles
-from tpumem.model import HBM, Buffer, Device, KiB, Profile, printed_size
+from tpumem.model import HBM, Buffer, Device, KiB, Profile, listing, printed_size
 
 # Each pattern's one group is the figure. The first pattern that is found gives it.
 _FIGURES = {
@@ -68,6 +75,7 @@ _FIGURES = {
         r"(?:to allocate|to reserve|allocating|request for) (SIZE)",
     ),
     "free": (r"There are (SIZE) free",),
+    "reservable": (r"(SIZE) reservable",),
     "contiguous": (r"contiguous region of free memory is (SIZE)",),
 }
 _SPACE = pattern(
@@ -111,6 +119,7 @@ class _Report:
     text: str
     lead: str
     framework: Framework
+    is_on_host: bool  # whether every allocator that the whole text names is the host's
 
     @cached_property
     def figures(self) -> dict[str, int]:
@@ -164,6 +173,8 @@ def _on_chip(report: _Report, space: str, buffers: tuple[Buffer, ...]) -> Profil
         op = read_op(label, "", shape_in(label.partition("=")[2]), "scoped allocation")
         buffers = (Buffer(op.name, None, wanted, wanted, op, memory_space=SPACES[space]),)
     notes = tuple(oom_notes.on_chip(space, report.figures, buffers, report.text))
+    if not buffers and (ops := listed_ops(report.text)):
+        notes += (f"The message lists {listing(ops, most=3)}, and gives no sizes.",)
     return replace(_ERROR, buffers=buffers, device=devices.TPU, notes=notes)
 
 
@@ -232,6 +243,9 @@ def _run_time(report: _Report) -> Profile:
 
 
 def _not_tpu(report: _Report) -> Profile:
+    if report.is_on_host:
+        note = oom_notes.pinned_host(report.figures)
+        return replace(_ERROR, figures=tuple(report.figures.items()), notes=(note,))
     is_cpu = report.says("^Out of memory allocating|by allocator (?:mkl)?cpu")
     device = devices.CPU if is_cpu else devices.GPU
     notes = oom_notes.not_tpu(device.name, report.figures, report.framework)
@@ -328,8 +342,10 @@ def _reports(text: str, framework: Framework) -> list[tuple[_Reader, _Report]]:
         start, read = starts[-1]
         if read is not form.read or head.start() - start >= form.follows:
             starts.append((head.start(), form.read))
+    allocators = pattern(r"allocator \(?(\w*bfc)").findall(text)
+    on_host = {"host" in name for name in allocators} == {True}
     return [
-        (read, _Report(text[start:end], text[max(0, start - _LEAD) : start], framework))
+        (read, _Report(text[start:end], text[max(0, start - _LEAD) : start], framework, on_host))
         for (start, read), (end, _) in pairwise([*starts, (len(text), _fragment)])
     ]
 

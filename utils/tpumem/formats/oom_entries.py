@@ -54,13 +54,14 @@ def read_op(label: str, operator: str, shape: Shape | None, fallback: str) -> Op
     elif words := re.match(r"\s?([a-z][a-z ]{5,80})", label):  # register allocator spill slots
         name = re.sub(r" ?call ?depth.*", "", words[1]).strip()
     at = instruction.metadata
+    has_line = at.source_file and at.source_line  # a path that is cut off has none
     return Op(
         name,
         opcode,
         shape,
         operands=tuple(operand_names(inside)),
         scope=re.sub(r"\\+n\s*", " ", at.op_name),
-        stack=(Source(at.source_file, at.source_line),) if at.source_file else (),
+        stack=(Source(at.source_file, at.source_line),) if has_line else (),
         collective=collective_of(opcode),
         replica_groups=groups,
     )
@@ -126,6 +127,13 @@ def read_entries(text: str, space: int, on_tpu: bool) -> list[Buffer]:
                 break
             buffers.append(buffer)
     return buffers
+
+
+def listed_ops(text: str) -> list[str]:
+    """The ops of the entries, each once. An old list for VMEM gives nothing else."""
+    labels = (entry["xlalabel"] for entry, _ in _entries(text, 0) if "xlalabel" in entry)
+    names = (read_op(label, "", None, "").name for label in labels)
+    return list(dict.fromkeys(filter(None, names)))
 
 
 def read_rows(text: str) -> Iterator[Buffer]:

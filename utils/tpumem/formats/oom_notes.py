@@ -57,7 +57,8 @@ _FRAMEWORKS = (
     Framework(
         "TensorFlow",
         r"tensorflow[./](?:python|contrib)|:tensorflow:|tf\.keras|ResourceExhaustedError"
-        r"|__inference_|TPUReplicate|OOM when allocating tensor",
+        r"|__inference_|TPUReplicate|OOM when allocating tensor"
+        r"|op_type=.(?-i:[A-Z])|/job:worker/",
         "In TensorFlow, drop the models and tensors that are no longer needed, or use a smaller "
         "batch.",
     ),
@@ -157,7 +158,7 @@ def on_chip(space: str, figures: Figures, buffers: tuple[Buffer, ...], text: str
             f"with LIBTPU_INIT_ARGS=--xla_tpu_scoped_vmem_limit_kib={kib}. If the op is a kernel "
             "after all, its vmem_limit_bytes does the same, and smaller blocks need less."
         )
-    elif buffers:
+    elif buffers or pattern("XLA label:").search(text):
         yield (
             "The message names no Pallas kernel, so the code is likely the compiler's own. Try a "
             "newer libtpu, or other sizes for the op that fails, and report it to XLA if it stays."
@@ -197,6 +198,9 @@ def run_time(figures: Figures, is_program: bool, framework: Framework) -> Iterat
         if is_program
         else "shard the array as it is made, or make it smaller"
     )
+    reservable = figures.get("reservable")
+    if reservable is not None and reservable != free:
+        failure += f" Only {printed_size(reservable)} could be reserved for a program."
     is_empty = any(0.97 * usable <= (free or 0) <= usable for usable in USABLE_HBM.values())
     if wanted and (wanted > max(USABLE_HBM.values()) or (is_empty and wanted > (free or 0))):
         yield f"{failure} That looks like more than the whole device holds, so {own}."
@@ -234,6 +238,16 @@ def not_tpu(device: str, figures: Figures, framework: Framework) -> Iterator[str
             f"If the {device} has less than {printed_size(most)}, the program must shrink. If it "
             f"has much more, other arrays hold the memory. {held}"
         )
+
+
+def pinned_host(figures: Figures) -> str:
+    wanted = figures.get("wanted")
+    asked = f" A request for {printed_size(wanted)} failed." if wanted else ""
+    return (
+        "What ran out is the host's pinned memory, through which arrays pass to and from a GPU, "
+        f"and not the GPU's own.{asked} Check the host's free RAM and any limit that a container "
+        "puts on it, and move or offload less at a time."
+    )
 
 
 def rematerialization(figures: Figures) -> str:

@@ -196,6 +196,20 @@ class Assignment:
             values = [assigned.value_id for assigned in allocation.assigned]
             if values and is_resident(allocation) and traced.isdisjoint(values):
                 yield self._resident(allocation, values)
+        if not self._proto.traces:
+            yield from self._untraced()
+
+    def _untraced(self) -> Iterator[Buffer]:
+        """A CPU's executable has no trace, so each temporary lasts until its last use."""
+        for allocation in in_hbm(self._proto):
+            places: dict[tuple[int, int], list[_Span]] = defaultdict(list)
+            for assigned in () if is_resident(allocation) else allocation.assigned:
+                span = self._span(assigned.value_id, self.start(assigned.value_id))
+                span.end = max(span.start, self.uses.end.get(span.value, 0))
+                places[assigned.offset, assigned.size].append(span)
+            for (_, n_bytes), spans in places.items():
+                storage, spans = spans[0].value, sorted(spans, key=lambda span: span.start)
+                yield from (self._buffer(span, n_bytes, storage) for span in self._chain(spans))
 
     def _span(self, value: int, start: int) -> _Span:
         return _Span(value, start, self._last, self.uses.reader.get(value))

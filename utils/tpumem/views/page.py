@@ -1,6 +1,7 @@
 """The viewer's script, style and data, and all three as one HTML file that works offline."""
 
 import base64
+import gc
 import hashlib
 import html
 import json
@@ -8,7 +9,8 @@ import os
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cache
 from importlib.resources import files
@@ -20,6 +22,7 @@ from tpumem.diagnosis.breakdown import UNPLACED, Breakdown, Module, break_down
 from tpumem.diagnosis.comparison import compare, missing_list
 from tpumem.diagnosis.evidence import Evidence
 from tpumem.diagnosis.findings import diagnosis_of
+from tpumem.diagnosis.lifetimes import Lifetime
 from tpumem.diagnosis.module_paths import ModulePath
 from tpumem.model import HBM, Buffer, Op, Profile, listing, printable, require_profile, size
 
@@ -54,6 +57,10 @@ Branch = tuple[Module, ...]  # a module, after those that it is in
 
 _MOST_COLOURS = 7  # of modules
 _MOST_GROUPS = 16
+_UNEXPLAINED = (
+    "This program is so large that the viewer leaves out its diagnosis and breakdown.",
+    "Call tpumem.diagnose and tpumem.breakdown, or the viewer's save(path) for a page with both.",
+)
 
 
 def _read_static(name: str) -> str:
@@ -99,15 +106,38 @@ def write_page(
     return file
 
 
-def pack(profiles: Sequence[Profile]) -> str:
-    """JSON, deflated and in base64: it is small in a notebook, and inert inside HTML."""
+@contextmanager
+def _without_gc() -> Iterator[None]:
+    """Packing makes many small objects, and each collection would walk the whole profile again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_gc()
+def pack(profiles: Sequence[Profile], explain: bool = True) -> str:
+    """JSON, deflated and in base64: it is small in a notebook, and inert inside HTML.
+
+    Without `explain` it leaves out the diagnosis and the breakdown, which take most of the time.
+    """
     titles = ("Before", "After") if len(profiles) == 2 else ("",)
     found = [Evidence.of(profile) for profile in profiles]
-    parts = [break_down(evidence) for evidence in found]
+    parts = [break_down(evidence) if explain else Breakdown(0, {}, ()) for evidence in found]
     coloured = _coloured_modules(parts[0])
+    names = ["/".join(module.name for module in branch) for branch in coloured]
     data = {
-        "profiles": [_describe(*each, coloured) for each in zip(found, parts, titles, strict=True)],
-        "coloured": ["/".join(module.name for module in branch) for branch in coloured],
+        "profiles": [
+            _describe(evidence, title)
+            | (_sentences(evidence) if explain else {"findings": _UNEXPLAINED, "advice": ()})
+            | {"breakdown": asdict(part)}
+            | _places(evidence, evidence.lifetimes if explain else (), coloured)
+            for evidence, part, title in zip(found, parts, titles, strict=True)
+        ],
+        "coloured": names if explain else None,
         "space": first_space(profiles),
         "changes": _changes(*profiles) if len(profiles) == 2 else None,
     }
@@ -139,14 +169,20 @@ def _coloured_modules(parts: Breakdown) -> list[Branch]:
             return branches[:_MOST_COLOURS]
 
 
-def _describe(
-    evidence: Evidence, parts: Breakdown, title: str, coloured: Sequence[Branch]
-) -> dict[str, Any]:
-    profile, found, diagnosis = evidence.profile, evidence.regions, diagnosis_of(evidence)
+def _sentences(evidence: Evidence) -> dict[str, Sequence[str]]:
+    profile, diagnosis = evidence.profile, diagnosis_of(evidence)
     # The sentences from the first remedy on say what to do, and so do a message's notes.
     advice = {printable(str(remedy)) for remedy in diagnosis.remedies}
     advice |= set(map(printable, profile.notes if not profile.curve else ()))
     turn = next((i for i, said in enumerate(diagnosis.sentences) if said in advice), None)
+    return {
+        "findings": diagnosis.sentences[:turn],
+        "advice": diagnosis.sentences[turn:] if turn else (),
+    }
+
+
+def _describe(evidence: Evidence, title: str) -> dict[str, Any]:
+    profile, found = evidence.profile, evidence.regions
     has_passes = any(region.kind != "loop" for region in found)
     bands = [
         {"kind": r.kind, "start": r.start, "end": r.end, "text": r.label}
@@ -168,19 +204,17 @@ def _describe(
         "fits": profile.fits,
         "peak": peak,
         "capacity": capacity,
-        "findings": diagnosis.sentences[:turn],
-        "advice": diagnosis.sentences[turn:] if turn else (),
         "notes": profile.notes,
-        "breakdown": asdict(parts),
         "curve": profile.curve,
         "regions": bands,
         "lanes": len({band["lane"] for band in bands}),
         **_columns(evidence),
-        **_places(evidence, coloured),
     }
 
 
-def _places(evidence: Evidence, coloured: Sequence[Branch]) -> dict[str, Any]:
+def _places(
+    evidence: Evidence, lifetimes: Sequence[Lifetime], coloured: Sequence[Branch]
+) -> dict[str, Any]:
     """Each buffer's role and module, where known, and which coloured module that is in."""
 
     def describe(place: tuple[str, ModulePath]) -> dict[str, Any]:
@@ -194,7 +228,7 @@ def _places(evidence: Evidence, coloured: Sequence[Branch]) -> dict[str, Any]:
         return {"role": role, "module": "/".join(path), "colour": colour}
 
     known: dict[int, tuple[str, ModulePath]] = {}
-    for life in evidence.lifetimes:
+    for life in lifetimes:
         place = evidence.roles.of(life), evidence.module_paths.of(life)
         known.update(dict.fromkeys(map(id, life.chain), place))
     places = [known.get(id(buffer), ("", ())) for buffer in evidence.profile.buffers]

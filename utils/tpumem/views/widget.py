@@ -29,6 +29,7 @@ _STAND_IN = """<style>
 
 _STILL = "A still picture. Run the cell to use it."
 _MANY_OPS = 10_000  # past this, matplotlib takes long enough to keep the reader waiting
+_MOST_OPS_EXPLAINED = 50_000  # and past this, so do the diagnosis and the breakdown
 
 
 class WidgetFallback:
@@ -104,10 +105,11 @@ class Viewer(WidgetFallback, anywidget.AnyWidget):
 
     def __init__(self, profiles: tuple[Profile, ...]) -> None:
         self.profiles = profiles
-        self._is_slow_to_draw = sum(len(profile.ops) for profile in profiles) > _MANY_OPS
+        n_ops = sum(len(profile.ops) for profile in profiles)
+        self._is_slow_to_draw = n_ops > _MANY_OPS
         position = profiles[0].peak_position or 0
         start = {"side": 0, "position": position, "space": first_space(profiles), "pinned": None}
-        super().__init__(_packed=pack(profiles), _selection=start)
+        super().__init__(_packed=pack(profiles, n_ops <= _MOST_OPS_EXPLAINED), _selection=start)
 
     @property
     def profile(self) -> Profile:

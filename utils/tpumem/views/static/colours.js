@@ -35,15 +35,17 @@ export function roleShades(role) {
 
 /** Each scheme has its legend's `entries`, and `of`, which gives a buffer's entry. */
 export function colourSchemes(colouredModules) {
+  const byKind = {
+    entries: [RESIDENT, TEMPORARY, SPIKE],
+    of: ({ spike, kind }) => (spike ? SPIKE : kind === "temporary" ? TEMPORARY : RESIDENT),
+  };
+  if (!colouredModules) return { kind: byKind }; // the breakdown was left out
   const roles = new Map(Object.entries(ROLE_SHADES).map(([text, shades]) => [text, { text, shades }]));
   const otherRole = { text: "constants and unplaced", shades: GREY };
   const modules = colouredModules.map((text, i) => ({ text, shades: MODULE_SHADES[i] }));
   const otherModule = { text: "other modules, or none", shades: GREY };
   return {
-    kind: {
-      entries: [RESIDENT, TEMPORARY, SPIKE],
-      of: ({ spike, kind }) => (spike ? SPIKE : kind === "temporary" ? TEMPORARY : RESIDENT),
-    },
+    kind: byKind,
     role: { entries: [...roles.values(), otherRole], of: ({ role }) => roles.get(role) ?? otherRole },
     module: { entries: [...modules, otherModule], of: ({ colour }) => modules[colour] ?? otherModule },
   };

@@ -27,7 +27,7 @@ export function toolbar(state, charts) {
       "div",
       {},
       isFar(state) && scale,
-      menu(state, "scheme", "Colour", schemes, (name) => `Colour by ${name}`),
+      schemes.length > 1 && menu(state, "scheme", "Colour", schemes, (name) => `Colour by ${name}`),
       spaces.length > 1 && menu(state, "space", "Memory space", spaces, spaceName),
       moves,
     ),
