@@ -1,8 +1,8 @@
 """`tpumem.fit` against the plain step and against a rewrite by hand, on ten steps.
 
-Run as `python -m benchmarks.fit [NAME...]`, where a name is part of a row's, or "headline". The
-budget is 1.15 times what the hand version needs. The exit status is 1 if `fit` misses that, or
-takes over 1.10 times that version's estimated time or twice its traffic.
+Run as `python -m benchmarks.fit [NAME...]`, where a name is part of a row's, `headline` or
+`search_time`. The budget is 1.15 times what the hand version needs. The exit status is 1 if `fit`
+misses that, or takes over 1.10 times that version's estimated time or twice its traffic.
 """
 
 import os
@@ -14,8 +14,8 @@ import equinox as eqx
 import jax
 
 import tpumem
-from benchmarks.fit_steps import STEPS, fsdp_llama, unrolled_transformer
-from tpumem.model import duration, size
+from benchmarks.fit_steps import STEPS, fsdp_llama, hugging_face_gpt2, unrolled_transformer
+from tpumem.model import GiB, duration, size
 
 HEADINGS = (
     "Step", "Plain", "By hand", "`fit`", "Time by hand", "`fit`'s time", "`fit`'s traffic",
@@ -87,6 +87,20 @@ def headline() -> tuple[str, bool]:
     return text, result.fits and cycles <= 1.05
 
 
+def search_time() -> tuple[str, bool]:
+    """All 12 layers of GPT-2, into a quarter of a v5e."""
+    step, make_arguments = hugging_face_gpt2(False, False, layers=12)
+    arguments, started = eqx.filter_eval_shape(make_arguments), cpu_seconds()
+    result = tpumem.fit(step, *arguments, budget=4 * GiB, device="v5e-1", cache=False)
+    seconds = cpu_seconds() - started
+    text = (
+        f"GPT-2 with 12 layers: {size(result.before.needed_bytes)} to "
+        f"{size(result.profile.needed_bytes)} by {in_brief(result.plan)}, "
+        f"in {len(result.tried)} compiles and {seconds:.0f} s of CPU."
+    )
+    return text, result.fits and seconds < 120
+
+
 def is_wanted(name: str) -> bool:
     return any(wanted.lower() in name.lower() for wanted in sys.argv[1:] or [""])
 
@@ -99,8 +113,9 @@ if __name__ == "__main__":
             cells, is_met = row(name)
             print(f"| {' | '.join(cells)} |", flush=True)
             missed += [] if is_met else [name]
-    if is_wanted("headline"):
-        text, is_met = headline()
-        print(f"\n{text}")
-        missed += [] if is_met else ["headline"]
+    for check in (headline, search_time):
+        if is_wanted(check.__name__):
+            text, is_met = check()
+            print(f"\n{text}", flush=True)
+            missed += [] if is_met else [check.__name__]
     sys.exit(f"Missed: {', '.join(missed)}" if missed else 0)

@@ -200,12 +200,12 @@ def unrolled_transformer(by_hand, small):
     return training_step(loss, microbatches=batch if by_hand else 1), arguments
 
 
-def hugging_face_gpt2(by_hand, small):
+def hugging_face_gpt2(by_hand, small, layers=4):
     """With dropout and a masked mean. It needs transformers 4, the last with Flax models."""
     from transformers import FlaxGPT2LMHeadModel, GPT2Config
 
     sizes = {"n_layer": 2, "n_embd": 48, "vocab_size": 64, "n_positions": 16} if small else {}
-    config = GPT2Config(**sizes)
+    config = GPT2Config(**{"n_layer": layers} | sizes)
     model = FlaxGPT2LMHeadModel(
         config, dtype=jnp.float32 if small else jnp.bfloat16, _do_init=False
     )

@@ -25,6 +25,15 @@ def test_the_readme_example_goes_from_too_large_to_fitting(capsys):
     assert "tpumem.unstack" in capsys.readouterr().out
 
 
+@pytest.mark.slow
+def test_the_readme_fits_its_example(capsys):
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[:2]:
+        exec(code, names)
+    assert names["result"].fits
+    assert "within the budget of 2.00 GiB" in capsys.readouterr().out
+
+
 def test_the_profiling_example_lists_buffers(capsys):
     run_example("docs/profiling.md")
     assert capsys.readouterr().out.count("MiB") == 3

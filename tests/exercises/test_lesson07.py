@@ -3,7 +3,7 @@ import jax.numpy as jnp
 
 import tpumem
 from tests.exercises import heads
-from tests.exercises.answers import assert_verdict, cases, right
+from tests.exercises.answers import Fitted, assert_verdict, cases, right
 from tests.exercises.heads import unstacked
 from tpucourse import head, recorded
 
@@ -95,6 +95,7 @@ ANSWERS = {
 MORE_ANSWERS = {
     "gradient-in-the-loop": right(
         in_the_loop(2),
+        Fitted(jax.value_and_grad(head.loss, (0, 1)), 2**30),
         jax.value_and_grad(heads.library_tiles, (0, 1)),
         jax.value_and_grad(heads.library_shards, (0, 1)),
     ),

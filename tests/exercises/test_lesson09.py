@@ -4,7 +4,7 @@ import jax
 
 import tpumem
 from tests.exercises import heads
-from tests.exercises.answers import assert_verdict, cases, right
+from tests.exercises.answers import Fitted, assert_verdict, cases, right
 from tpucourse import head
 from tpucourse.exercises.tasks import each_example
 
@@ -55,6 +55,7 @@ MORE_ANSWERS = {
     "evaluate-many": right(
         tpumem.unstack(each_example, (0, None, 0), chunk=16, reduce="concat"),
         heads.each_in_shard_map,
+        Fitted(each_example, 3 * 2**30),
         lambda *a: tpumem.tiled_cross_entropy(*a, reduce="none").sum(axis=1),
     ),
 }

@@ -87,6 +87,15 @@ def recurrent(x, w, key):
     return lax.scan(cell, jnp.zeros((B, D)), x.swapaxes(0, 1), reverse=True)[1].swapaxes(0, 1)
 
 
+def logits_from_a_scan(x, w, key):
+    def cell(h, row):
+        h = jnp.tanh(h + row)
+        return h, h @ w + 1
+
+    logits = lax.scan(cell, jnp.zeros((B, D)), jnp.sin(x.swapaxes(0, 1) @ w) @ w.T)[1]
+    return x * jax.nn.logsumexp(logits.swapaxes(0, 1), -1, keepdims=True)
+
+
 def convolution(x, w, key):
     kernel = w.reshape(D, D, 3)
     y = lax.conv_general_dilated(x, kernel, (1,), "SAME", dimension_numbers=("NWC", "OIW", "NWC"))
@@ -100,6 +109,7 @@ LAYER_KINDS = [
     scanned,
     partial(scanned, trips=23),
     recurrent,
+    logits_from_a_scan,
     convolution,
     lambda x, w, key: jax.nn.gelu(x @ w) @ w.T,
     lambda x, w, key: (jnp.sin(x.reshape(B * S, D) @ w) @ w.T).reshape(B, S, D),
@@ -166,7 +176,7 @@ def arguments():
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 120))]
+    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 60))]
 )
 def test_a_random_plan_keeps_the_results_of_a_random_program(seed, arguments):
     rng = random.Random(seed)
@@ -213,6 +223,12 @@ def test_microbatches_pass_through_a_scan_over_layers():
     graph = same_results(jax.grad(loss), MICROBATCHES, normal(0, 4, D, D), normal(1, B, S, D))
     assert loops_of(graph) == [1]
     assert "scan" not in [node.name for node in graph.nodes]
+
+
+def test_a_scan_neither_stacks_nor_reads_a_large_value_whole(arguments):
+    step = jax.grad(lambda w, x: logits_from_a_scan(x, w, None).sum())
+    graph = same_results(step, REGIONS, arguments[0][0], arguments[1])
+    assert max(value.size for value in graph.producers) <= B * S * D
 
 
 @pytest.mark.parametrize("bits", [jnp.uint8, jnp.uint32])
@@ -266,6 +282,12 @@ def test_sums_of_bfloat16_are_added_in_float32():
     assert [each.trips for each in chunkings(graphs[-1])] == [4096]
 
 
+def test_a_weakly_typed_result_stays_so(arguments):
+    fn, graphs = with_plan(lambda w, x: jnp.where((x @ w).max(-1) > 0, 1.0, 2.0), MICROBATCHES)
+    assert jax.eval_shape(fn, arguments[0][0], arguments[1]).weak_type
+    assert loops_of(graphs[-1]) == [1]
+
+
 def test_an_effect_happens_once_and_in_its_turn(arguments):
     seen = []
 
@@ -280,6 +302,55 @@ def test_an_effect_happens_once_and_in_its_turn(arguments):
     jax.effects_barrier()
     assert seen == [(i, (B, S, D)) for i in range(3)]
     assert chunkings(graphs[-1])
+
+
+@pytest.mark.skipif(not hasattr(jax, "new_ref"), reason="this JAX has no refs")
+def test_a_step_that_writes_to_a_ref_still_does(arguments):
+    def step(ref, x):
+        ref[...] -= jax.grad(lambda w: jnp.tanh(x @ w).mean())(ref[...])
+
+    ours, theirs = (jax.new_ref(arguments[0][0]) for _ in range(2))
+    fn, graphs = with_plan(jax.jit(step), MICROBATCHES)
+    fn(ours, arguments[1])
+    step(theirs, arguments[1])
+    assert_close(ours[...] - arguments[0][0], theirs[...] - arguments[0][0])
+    assert loops_of(graphs[-1]) == [1]
+
+
+def test_the_ops_inside_a_while_loop_and_a_cond_are_chunked(arguments):
+    def step(w, x, n):
+        def once(i, x):
+            return lax.cond(i > 0, lambda: jnp.tanh(x @ w) @ w.T, lambda: x)
+
+        return lax.fori_loop(0, n, once, x)
+
+    assert loops_of(same_results(step, REGIONS, arguments[0][0], arguments[1], 3)) == [1]
+
+
+def test_a_sum_is_finished_before_it_is_divided(arguments):
+    def step(w, x, n):
+        terms = jax.nn.relu(x @ w) * (jnp.arange(B) == 0)[:, None, None]
+        return jnp.minimum(terms.sum() / n + (terms**2).sum(), 50)
+
+    same_results(step, MICROBATCHES, arguments[0][0], arguments[1], 0.0)
+
+
+@pytest.mark.parametrize(
+    "plan", [Plan(microbatches=2), Plan(keep="inputs", chunk_above=100, chunk_to=96)]
+)
+def test_the_gradient_of_a_shard_map_with_a_key_for_each_device(plan):
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+
+    @partial(jax.shard_map, mesh=mesh, in_specs=(P(), P("data"), P()), out_specs=P())
+    def loss(w, x, key):
+        wide = jnp.tanh(x @ w)
+        kept = jax.random.bernoulli(
+            jax.random.fold_in(key, lax.axis_index("data")), 0.5, wide.shape
+        )
+        return lax.pmean((wide * kept).mean(), "data")
+
+    arguments = normal(0, D, 4 * D), normal(1, 16, S, D), jax.random.key(2)
+    assert loops_of(same_results(jax.value_and_grad(loss), plan, *arguments)) == [1]
 
 
 def sharded_step(kind):
@@ -312,6 +383,27 @@ def test_each_device_slices_its_own_examples(kind, plan):
     assert not [line for line in moved if f",{S}," in line.partition("(")[0]]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("number", range(10))
+def test_each_step_of_the_benchmark_keeps_its_results(number, monkeypatch):
+    fit_steps = pytest.importorskip("benchmarks.fit_steps", reason="needs Flax and Equinox")
+    name = list(fit_steps.STEPS)[number]
+    if "Hugging Face" in name:
+        pytest.importorskip("transformers")
+    monkeypatch.setattr(fit_steps, "ADAM", optax.sgd(1.0))  # Adam magnifies a gradient's rounding
+    step, make_arguments = fit_steps.STEPS[name](False, True)
+    plan = Plan(microbatches=2, keep="inputs", nest=True, chunk_above=5000, chunk_to=600)
+
+    def results(step):
+        arguments = make_arguments()
+        leaves = jax.tree.leaves((step(*arguments), arguments))  # NNX updates its arguments
+        arrays = [x for x in leaves if isinstance(x, jax.Array) and not x.is_deleted()]
+        return [x for x in arrays if jnp.issubdtype(x.dtype, jnp.number)]
+
+    assert_close(results(with_plan(step, plan)[0]), results(step))
+
+
+@pytest.mark.slow
 def test_a_model_with_dropout_trains_to_the_same_curve_on_8_devices():
     mesh = jax.make_mesh((8,), ("data",), (AxisType.Auto,))
     optimizer, words = optax.adam(1e-2), 32

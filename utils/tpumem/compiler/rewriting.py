@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
+from jax.extend.core.primitives import convert_element_type_p
 
 from tpumem.compiler import jax_internals
 from tpumem.compiler.steps import ARRAY_TYPES, JIT_TYPE, function_name, is_jax_value, on_a_copy
@@ -100,8 +101,8 @@ def _changed(function: Callable[..., Any], options: Any, change: Change) -> Call
     @functools.wraps(function, updated=())
     def changed(*args: Any, **kwargs: Any) -> Any:
         jaxpr, shapes = jax.make_jaxpr(lambda: traced_once(*args, **kwargs), return_shape=True)()
-        graph = change(jaxprs.read_call(jaxpr, mesh).pruned())
-        results = map(_not_differentiable, graphs.evaluate(graph, *jaxpr.consts))
+        graph = change(jaxprs.read_call(jaxpr, mesh))
+        results = map(_as_result, graphs.evaluate(graph, *jaxpr.consts), jaxpr.out_avals)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     changed.__name__ = function_name(function)
@@ -121,8 +122,10 @@ def _refuse(primals: Any, tangents: Any) -> Any:
     )
 
 
-def _not_differentiable(x: Any) -> Any:
-    return _identity(x) if jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact) else x
+def _as_result(x: Any, aval: Any) -> Any:
+    if aval.weak_type and not jax.typeof(x).weak_type:  # a loop has made its type strong
+        x = convert_element_type_p.bind(x, new_dtype=aval.dtype, weak_type=True, sharding=None)
+    return _identity(x) if jnp.issubdtype(aval.dtype, jnp.inexact) else x
 
 
 def _rewritten_function(step: Callable[..., Any], change: Change) -> Callable[..., Any]:

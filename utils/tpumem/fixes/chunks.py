@@ -154,7 +154,7 @@ class Slicing:
 
     def split(self, x: jax.Array, axis: int) -> jax.Array:
         """`[..., batch, ...]` to `[..., shards, batch / shards, ...]`."""
-        return x if self.shards == 1 else _unflatten(x, axis, self.shards)
+        return x if self.shards == 1 else unflatten(x, axis, self.shards)
 
     def merge(self, x: jax.Array, axis: int) -> jax.Array:
         """The inverse of `split`."""
@@ -177,7 +177,7 @@ class Slicing:
         cut = self._cut_axis(axis)
         if self.tail:
             x = lax.slice_in_dim(x, 0, self.tail_start, axis=cut)
-        return jnp.moveaxis(_unflatten(x, cut, self.steps), cut, 0)
+        return jnp.moveaxis(unflatten(x, cut, self.steps), cut, 0)
 
     def join(self, stacked: jax.Array, tail: jax.Array | None, axis: int) -> jax.Array:
         """The whole batch in its original order, from `stack`'s form and the split tail."""
@@ -189,7 +189,7 @@ class Slicing:
         return axis if self.shards == 1 else axis + 1
 
 
-def _unflatten(x: jax.Array, axis: int, parts: int) -> jax.Array:
+def unflatten(x: jax.Array, axis: int, parts: int) -> jax.Array:
     return x.reshape(*x.shape[:axis], parts, x.shape[axis] // parts, *x.shape[axis + 1 :])
 
 

@@ -4,6 +4,7 @@ import math
 import numbers
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,10 @@ from tpumem.search.fit_plans import Plans, Trial
 from tpumem.search.fit_result import Fit
 
 MOST_COMPILES = 12
+_NOW_JITTED = (
+    "The step is a plain function and the rewritten one is jitted, so Python values that it reads "
+    "from outside its arguments are read only once."
+)
 
 
 @checks_keywords
@@ -56,7 +61,13 @@ def fit(
     if budget is not None and not (isinstance(budget, numbers.Real) and budget >= 2**10):
         raise TpumemError(f"budget={budget!r}: it is a number of bytes, such as 8 * 2**30")
     runtime.prepare()
-    rewritten(step, _caught)  # refuses what is no function, before anything is compiled
+    graphs: list[Graph] = []
+
+    def catch(graph: Graph) -> Graph:
+        graphs.append(graph)
+        raise _Caught
+
+    reader = rewritten(step, catch)
 
     def lowered(function: Callable[..., Any]) -> Lowered:
         return lower(function, args, kwargs, device)
@@ -76,11 +87,9 @@ def fit(
     for note in plain.notes:
         warnings.warn(note, stacklevel=3)
     limit = min(budget or math.inf, plain.device.capacity_bytes or math.inf)
-    try:
-        lowered(rewritten(step, _caught))
-        raise TpumemError("the step ran no program that could be rewritten")
-    except _Caught as caught:
-        graph: Graph = caught.args[0]
+    with suppress(_Caught):
+        lowered(reader)
+    graph = graphs[-1]
     plan = _plain_plan(graph, plain)
     mark_splits(graph, plan.splits)
 
@@ -97,34 +106,43 @@ def fit(
 
     with Progress(progress) as line:
         line.show(f"Compiling the step as it is for a {plain.device.name}")
-        trials, ending = [Trial(plan, graph, compiled(plain))], ""
+        trials, notes = [Trial(plan, graph, compiled(plain))], []
         try:
             _search(trials, trial, limit, line)
         except KeyboardInterrupt:
-            ending = "The search was interrupted."
+            notes.append("The search was interrupted.")
     best = _best(trials, limit)
     saved = best.plan.to_json()
+    if best is not trials[0] and not hasattr(getattr(step, "func", step), "lower"):
+        notes.append(_NOW_JITTED)
     return Fit(
         step if best is trials[0] else rewrite(step, saved),
         saved,
         int(limit),
         best,
         tuple(trials),
-        ending,
+        tuple(notes),
     )
 
 
 def _search(
     trials: list[Trial], trial: Callable[[Plan], Trial], limit: float, line: Progress
 ) -> None:
+    """Adds to `trials`, so that an interrupt loses none."""
     if trials[0].bytes <= limit:
         return
     plans = Plans(trials[0], limit)
-    while len(trials) < MOST_COMPILES and (plan := plans.next(trials)):
+    for compiles in range(1, MOST_COMPILES):
+        if (plan := plans.next(trials)) is None:
+            return
         least = min(each.bytes for each in trials)
         so_far = f"{size(least)} at best" if least < math.inf else "nothing fits"
-        line.show(f"Fitting into {size(limit)}: {so_far} after {counted(len(trials), 'compile')}")
-        trials.append(trial(plan))
+        line.show(f"Fitting into {size(limit)}: {so_far} after {counted(compiles, 'compile')}")
+        try:
+            trials.append(trial(plan))
+        except CompilerError as error:  # the next plan may well compile
+            warnings.warn(f"fit passed over a rewrite, because {str(error)[:300]}", stacklevel=4)
+            plans.drop(plan)
 
 
 def _best(trials: list[Trial], limit: float) -> Trial:
@@ -144,11 +162,7 @@ def _plain_plan(graph: Graph, program: Lowered) -> Plan:
 
 
 class _Caught(Exception):
-    """Ends a trace, and holds the graph of the step."""
-
-
-def _caught(graph: Graph) -> Graph:
-    raise _Caught(graph)
+    """Ends a trace, once the graph of the step has been read."""
 
 
 def fit_data(device: str, budget: int | None, step: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from tpumem.cost.estimate import cost
 from tpumem.diagnosis.lifetimes import phase
 from tpumem.fixes.rewrite.chunking import chunk_regions, chunk_step
-from tpumem.fixes.rewrite.graph import MATMULS, Graph, Scan
+from tpumem.fixes.rewrite.graph import MATMULS, Graph
 from tpumem.fixes.rewrite.loops import chunkings
 from tpumem.fixes.rewrite.plan import Plan, with_less_saved
 from tpumem.fixes.rewrite.recompute import passed_between_scans, saved_values
@@ -73,7 +73,8 @@ class _Peak:
 
 def _read_peak(trial: Trial, weights: set[tuple[int, ...]]) -> _Peak:
     plan, profile, nodes = trial.plan, trial.profile, list(trial.graph.walk())
-    stacked = {y: x for node in nodes if node.name == "scan" for y, x in Scan.of(node).ys}
+    graphs = (trial.graph, *(body for node in nodes for body in node.bodies))
+    stacked = {y: x for graph in graphs for y, x in passed_between_scans(graph).items()}
     if trial.bytes == math.inf:  # all that is known is that the largest value is too large
         largest = max((v for node in nodes for v in node.outputs), key=lambda value: value.bytes)
         kind = _Kind(stacked.get(largest, largest).size, is_saved=largest in stacked)
@@ -167,6 +168,9 @@ class Plans:
         quickest = min(map(self._time, plans), default=0)
         close = (plan for plan in plans if self._time(plan) <= _AS_QUICK * quickest)
         return min(close, key=preference, default=None)
+
+    def drop(self, plan: Plan) -> None:
+        self._times[plan] = math.inf
 
     def _may_be_quicker(self, plan: Plan, fitting: Sequence[Trial]) -> bool:
         """Times are guessed well enough to compare plans of a kind, but not two kinds."""

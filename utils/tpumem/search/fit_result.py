@@ -4,7 +4,6 @@ import base64
 import linecache
 import math
 import re
-import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -27,6 +26,7 @@ _KEPT = {
     "matmuls": "only the results of its matrix products",
     "inputs": "only its inputs",
 }
+_SLOW = 2.5  # times the work
 _MATTERS = 0.1  # of the memory that the step needs
 
 
@@ -42,7 +42,7 @@ class Fit(Summary):
     budget: int
     chosen: Trial
     tried: tuple[Trial, ...]
-    ending: str = ""  # why the search stopped early, if it did
+    notes: tuple[str, ...] = ()
 
     @property
     def before(self) -> Profile:
@@ -59,14 +59,14 @@ class Fit(Summary):
 
     @cached_property
     def sentences(self) -> tuple[str, ...]:  # type: ignore[override]
-        found = [self._verdict(), self.ending]
+        found = [self._verdict()]
         if self.chosen is not self.tried[0]:
             found += [*_chunks(self.chosen), *_repeats(self.chosen)]
             found += _price(self.before, self.profile)
         found.append(rematerialization(self.profile) or "")
         if not self.fits:
             found += _what_remains(self.profile)
-        return tuple(printable(sentence) for sentence in found if sentence)
+        return tuple(printable(sentence) for sentence in (*found, *self.notes) if sentence)
 
     def _verdict(self) -> str:
         plain, device = self.tried[0], self.profile.device
@@ -108,7 +108,8 @@ def _place(origin: Origin) -> str:
     own = next((source for source in stack if not source.is_library), None)
     if own is None:
         return stack[0].brief if stack else "a line that JAX did not record"
-    text = textwrap.shorten(linecache.getline(own.file, own.line), 60, placeholder=" …")
+    text = linecache.getline(own.file, own.line).strip()
+    text = text if len(text) <= 60 else f"{text[:59]}…"
     where = f"{own.brief} (`{text}`)" if text else own.brief
     return where if own is stack[0] else f"{stack[0].brief}, called from {where}"
 
@@ -119,7 +120,7 @@ def _chunks(trial: Trial) -> Iterator[str]:
         if each.is_whole_step:
             has_sums = any(map(each.sums, each.loops))
             yield (
-                f"The step runs as {each.trips} microbatches, cut from an axis of length "
+                f"The whole step runs in {each.trips} chunks of an axis of length "
                 f"{each.seed.shape[each.cut.axis]:,}"
                 f"{', and their sums are added in float32' if has_sums else ''}."
             )
@@ -148,15 +149,23 @@ def _repeats(trial: Trial) -> Iterator[str]:
     yield f"The backward pass computes the rest again, as at {listing(places)}."
 
 
+def _ratio(value: float) -> str:
+    return f"{value:.2f}×" if value >= 0.01 else "under 1% of"
+
+
 def _price(before: Profile, after: Profile) -> Iterator[str]:
     if not (before.hlo_proto and after.hlo_proto):
         return
     old, new = cost(before), cost(after)
     totals = {"FLOPs": (old.flops, new.flops), "HBM traffic": (old.hbm_bytes, new.hbm_bytes)}
-    ratios = [f"{b / a:.2f}× the {name}" for name, (a, b) in totals.items() if a]
+    if new.flops < old.flops / 2:  # XLA has turned thin products into ops that are not counted
+        del totals["FLOPs"]
+    ratios = [f"{_ratio(b / a)} the {name}" for name, (a, b) in totals.items() if a]
     plain = "the plain step, which XLA had rematerialized" if before.rematerialized else "before"
     if ratios:
         yield f"Against {plain}, it takes {listing(ratios)} (estimated from the compiled ops)."
+    if any(b > _SLOW * a > 0 for a, b in totals.values()):
+        yield "Expect it to be much slower. A larger budget, or a rewrite by hand, may do better."
     if old.collective_bytes or new.collective_bytes:
         sent, was = size(new.collective_bytes), size(old.collective_bytes)
         yield f"Each device's collectives carry {sent}, where they carried {was}."

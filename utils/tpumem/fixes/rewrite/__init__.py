@@ -2,5 +2,6 @@
 
 `graph.py` holds a jaxpr in a form that can be edited, and `jaxprs.py` reads one into it.
 `regions.py` finds the ops that an axis passes through, `loops.py` puts them in loops, and
-`chunking.py` chooses which. `recompute.py` drops what is saved for the backward pass.
+`chunking.py` chooses which. `scans.py` moves large values into and out of scans, `recompute.py`
+drops what is saved for the backward pass, and `shards.py` says which axes a mesh may split.
 """

@@ -1,7 +1,7 @@
 """A jaxpr to a `Graph`. Calls are inlined, and ops that count positions are made sliceable."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxpr_as_fun
 from jax.extend.random import threefry2x32_p
 from jax.extend.source_info_util import new_name_stack
 from jax.sharding import Sharding
@@ -28,6 +28,7 @@ from tpumem.fixes.rewrite.graph import (
     evaluate,
     run_scan,
 )
+from tpumem.fixes.rewrite.shards import merge_shard_maps
 from tpumem.fixes.sharding import vary, varying
 
 _LONGEST_TABLE = 2**20  # of the positions along one axis of random bits
@@ -39,7 +40,7 @@ def read_call(jaxpr: Any, mesh: Any = None) -> Graph:
     `mesh` is that of the jit's shardings, which the types of its arguments may not show.
     """
     inputs, nodes = [Value(jax.typeof(x), mesh=mesh) for x in jaxpr.consts], list[Node]()
-    return Graph(inputs, nodes, _inline(jaxpr, [], None, nodes, inputs))
+    return merge_shard_maps(Graph(inputs, nodes, _inline(jaxpr, [], None, nodes, inputs)).pruned())
 
 
 def _read_body(jaxpr: Any) -> Graph:
@@ -102,13 +103,19 @@ def _equation(eqn: Any, inputs: list[Value], origin: Origin, nodes: list[Node]) 
         return _inline(inner_jaxprs(eqn)[0], inputs, origin, nodes)
 
     outputs = [Value(var.aval) for var in eqn.outvars]
+    has_refs = not all(isinstance(x.aval, jax.core.ShapedArray) for x in (*inputs, *outputs))
     # A collective's effect only records the name of its axis.
-    has_effects = any(not hasattr(effect, "name") for effect in eqn.effects)
+    has_effects = has_refs or any(type(e).__name__ != "NamedAxisEffect" for e in eqn.effects)
     node = Node(name, partial(_bind, eqn.primitive), inputs, outputs, origin, params)
     node.has_effects = has_effects
-    if name in _WITH_BODY and (is_placed or name == "scan"):
-        node.run, node.bodies = _WITH_BODY[name], [_read_body(params["jaxpr"])]
-        node.is_pure = all(inner.is_pure for inner in node.bodies[0].nodes)
+    if has_refs or (name == "while" and params["cond_jaxpr"].out_avals[0].shape):
+        node.name, node.is_pure = f"whole_{name}", False
+    elif name in _WITH_BODY and not params.get("branches_platforms"):
+        node.run, key = _WITH_BODY[name]
+        node.bodies = [
+            _read_body(each) for each in (params[key] if name == "cond" else [params[key]])
+        ]
+        node.is_pure = not has_effects and all(n.is_pure for b in node.bodies for n in b.nodes)
     elif name == BARRIER:
         node = barrier(inputs, outputs, origin)
     elif eqn.effects:
@@ -177,7 +184,27 @@ def _run_jit(node: Node, *operands: Any) -> Sequence[Any]:
     return jax.jit(body, **options)(*operands)
 
 
-_WITH_BODY = {"scan": run_scan, "shard_map": _run_shard_map, "jit": _run_jit}
+def _run_while(node: Node, *operands: Any) -> Sequence[Any]:
+    first = node.params["cond_nconsts"]
+    last = first + node.params["body_nconsts"]
+    return lax.while_loop(
+        lambda carry: jaxpr_as_fun(node.params["cond_jaxpr"])(*operands[:first], *carry)[0],
+        lambda carry: tuple(evaluate(node.bodies[0], *operands[first:last], *carry)),
+        operands[last:],
+    )
+
+
+def _run_cond(node: Node, index: Any, *operands: Any) -> Sequence[Any]:
+    return lax.switch(index, [partial(evaluate, body) for body in node.bodies], *operands)
+
+
+_WITH_BODY: dict[str, tuple[Callable[..., Sequence[Any]], str]] = {
+    "scan": (run_scan, "jaxpr"),
+    "shard_map": (_run_shard_map, "jaxpr"),
+    "jit": (_run_jit, "jaxpr"),
+    "while": (_run_while, "body_jaxpr"),
+    "cond": (_run_cond, "branches"),
+}
 
 
 def _iota(node: Node, nodes: list[Node]) -> Node:
@@ -231,7 +258,7 @@ def _threefry_bits(is_long: bool, node: Node, key: Any, *tables: Any) -> list[An
     [output] = node.outputs
 
     def spread(x: Any, *axes: int) -> Any:
-        return vary(lax.broadcast_in_dim(x, output.shape, axes), varying(key))
+        return vary(lax.broadcast_in_dim(x, output.shape, axes), varying(output.aval))
 
     high = low = spread(np.uint32(0))
     for axis, table in enumerate(tables, key.ndim):
@@ -242,4 +269,4 @@ def _threefry_bits(is_long: bool, node: Node, key: Any, *tables: Any) -> list[An
     data = jax.random.key_data(key)
     halves = (spread(data[..., i], *range(key.ndim)) for i in (0, 1))
     first, second = threefry2x32_p.bind(*halves, high, low)
-    return [(first ^ second).astype(output.aval.dtype)]
+    return [vary((first ^ second).astype(output.aval.dtype), varying(output.aval))]

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tpumem.fixes.chunks import widened
+from tpumem.fixes.chunks import unflatten, widened
 from tpumem.fixes.rewrite.graph import BARRIER, MOVES, Graph, Node, Scan, Value, call, evaluate
 from tpumem.fixes.rewrite.regions import TERM, Cut, Part, Region, Slicing
 from tpumem.fixes.rewrite.shards import MeshAxis, gathered
 from tpumem.fixes.sharding import zeros
 
+INDEX = jax.core.ShapedArray((), jnp.int32)
 # A region is given up if its loops would run its ops more than this many times over.
 _MOST_REPEATS = 3
 _SHAPE_PARAMETERS = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}
@@ -133,7 +134,7 @@ def _loop_node(chunking: Chunking, loop: Loop) -> Node:
     """It has a second body for a last, shorter chunk. A body's first input is its first unit."""
     region, bodies, inputs = chunking.region, [], []
     for count in filter(None, (chunking.chunk, chunking.cut.units % chunking.chunk)):
-        body = _Body(region.members, count, Value(jax.core.ShapedArray((), jnp.int32)))
+        body = Body(region.members, count, Value(INDEX))
         body.add(loop.nodes)
         made = {body.start, *body.values.values()}
         read = dict.fromkeys(x for node in body.nodes for x in node.inputs)
@@ -146,7 +147,7 @@ def _loop_node(chunking: Chunking, loop: Loop) -> Node:
     return Node("loop", _run_loop, inputs, loop.results, origin, params, bodies=bodies)
 
 
-class _Body:
+class Body:
     """The nodes for one chunk of `count` units. `values` holds the part of each that it has."""
 
     def __init__(self, members: Mapping[Node, Slicing], count: int, start: Value) -> None:
@@ -187,7 +188,7 @@ class _Body:
 
     def _scan(self, node: Node, slicing: Slicing) -> Node:
         scan = Scan.of(node)
-        body = _Body(slicing.body, self.count, self.start.copy())
+        body = Body(slicing.body, self.count, self.start.copy())
         carried = dict(zip((x for _, x in scan.init), slicing.outputs, strict=False))
 
         def inside(
@@ -227,7 +228,7 @@ def _unfolded(x: Any, cut: Cut) -> tuple[Any, int]:
     inner = cut.units * cut.stride
     if x.shape[cut.axis] == inner:
         return x, cut.axis
-    return x.reshape(*x.shape[: cut.axis], -1, inner, *x.shape[cut.axis + 1 :]), cut.axis + 1
+    return unflatten(x, cut.axis, x.shape[cut.axis] // inner), cut.axis + 1
 
 
 def _take(cut: Cut, count: int, x: Any, start: Any) -> Any:
@@ -248,7 +249,7 @@ def _collect(total: Any, part: Part, start: Any, x: Any) -> Any:
     if not isinstance(part, Cut):
         return total + x.astype(total.dtype) if part == TERM else x
     axis = part.axis + total.ndim - x.ndim
-    x = x.reshape(*total.shape[:axis], -1, *total.shape[axis + 1 :])
+    x = unflatten(x, part.axis, total.shape[part.axis]) if axis > part.axis else x
     return lax.dynamic_update_slice_in_dim(
         total, x, start * part.stride, axis, allow_negative_indices=False
     )

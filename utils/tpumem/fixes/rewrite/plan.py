@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from tpumem.fixes.axes import COPIES
-from tpumem.fixes.rewrite import chunking, recompute
+from tpumem.fixes.rewrite import chunking, recompute, scans
 from tpumem.fixes.rewrite.graph import MATMULS, Graph, Node, Value
 from tpumem.fixes.rewrite.shards import Split
 from tpumem.model.errors import TpumemError
@@ -108,7 +108,7 @@ def with_less_saved(plan: Plan, graph: Graph) -> Graph:
         return is_kept and value.size <= limit
 
     if plan.chunk_above:
-        graph = recompute.sink_constants(graph, int(limit))
+        graph = scans.open_scans(graph, int(limit))
     if plan.chunk_above or plan.keep != "all":
         graph = recompute.recompute_scans(graph, keeps)
     if plan.keep != "all":

@@ -201,30 +201,6 @@ def _join(blocks: Any, *rest: Any) -> Any:
     return jnp.concatenate([blocks.reshape(math.prod(blocks.shape[:2]), *blocks.shape[2:]), *rest])
 
 
-def sink_constants(graph: Graph, limit: int) -> Graph:
-    """Make a large constant of a scan, such as a broadcast mask, in its body from small ones."""
-    graph = graph.with_bodies(partial(sink_constants, limit=limit))
-
-    def is_given(value: Value) -> bool:
-        node = graph.producers[value]
-        return value.size <= limit or node.factors is None or node.name in MATMULS
-
-    def sunk(node: Node) -> Node:
-        scan = Scan.of(node)
-        for outer, inner in list(scan.consts):
-            needed = graph.needed_for([outer], is_given)
-            made = {value for each in needed for value in each.outputs}
-            leaves = dict.fromkeys(x for each in needed for x in each.inputs if x not in made)
-            if needed and all(x.size <= limit for x in leaves) and inner not in scan.body().outputs:
-                renamed = {x: x.copy() for x in leaves if x.constant is None}
-                scan.consts += renamed.items()
-                copies = [each.copy(renamed) for each in needed]
-                scan.nodes = [*copies, *(n.reading({inner: renamed[outer]}) for n in scan.nodes)]
-        return scan.node()
-
-    return replace(graph, nodes=[sunk(n) if n.name == "scan" else n for n in graph.nodes]).pruned()
-
-
 def saved_values(graph: Graph) -> dict[Value, Node]:
     """What the forward pass makes and the backward pass reads, and the first node that does."""
     found: dict[Value, Node] = {}

@@ -123,6 +123,8 @@ def _through(node: Node, value: Value, cut: Cut) -> Slicing | None:
         return None
     elif node.name == "reshape":
         other = values[1 - position]
+        if 0 in other.shape:
+            return None
         found = after_reshape(value.shape, other.shape, cut.axis, cut.units, cut.stride)
         if found is None or node.params["dimensions"] is not None:
             return None
@@ -232,7 +234,7 @@ def schedule(region: Region, given: Mapping[Value, Part] | None = None) -> Regio
             and not parts.keys().isdisjoint(node.inputs)
             and (source := next((x for x in node.inputs if parts.get(x)), None))
         ):
-            slicing = _between(node, source, parts)
+            slicing = _between(node, source, parts, may_scale=is_body)
             if slicing is not None and first_loop(node, slicing) != made_in[source]:
                 slicing = None
         if slicing is None:
@@ -273,15 +275,20 @@ def _with_barriers_split(graph: Graph, members: dict[Node, Slicing]) -> Graph:
     return replace(graph, nodes=[each for node in graph.nodes for each in halves.get(node, [node])])
 
 
-def _between(node: Node, source: Value, parts: Mapping[Value, Part]) -> Slicing | None:
-    """How a node that no large value led to could run on the part of `source` that a trip has."""
+def _between(
+    node: Node, source: Value, parts: Mapping[Value, Part], may_scale: bool
+) -> Slicing | None:
+    """How a node that no large value led to could run on the part of `source` that a trip has.
+
+    To scale each term is not exact where the factor is infinite, so only a scan's body may.
+    """
     if isinstance(cut := parts[source], Cut):
         return None if node.is_work else _through(node, source, cut)
     inputs = [TERM if parts.get(x) == TERM else None for x in node.inputs]
     if node.name in _ADDITIVE:
         is_linear = all(part or x.is_zero for x, part in zip(node.inputs, inputs, strict=True))
     else:
-        is_linear = node.name in _SCALING and inputs.count(TERM) == 1
+        is_linear = may_scale and node.name in _SCALING and inputs.count(TERM) == 1
         is_linear &= node.name != "div" or inputs[0] == TERM
     dtypes = {x.aval.dtype for x in (source, *node.outputs)} if is_linear else set()
     is_exact = all(jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes) or (

@@ -1,13 +1,15 @@
-"""Which axes of each value a mesh may split.
+"""Which axes of each value a mesh may split, and the rewrites that only a mesh calls for.
 
 Under Auto axes the compiler decides that, by spreading the shardings of the arguments and of the
 constraints along the same factors. Here an axis counts as split if any such sharding can reach it.
 To think an axis split when it is not does no harm: chunks are only taken from it in another order.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from jax import lax
@@ -91,9 +93,11 @@ def _shardings(node: Node) -> Iterator[tuple[Value, Any]]:
 def _same_axes(node: Node) -> Iterable[list[Axis]]:
     values = (*node.inputs, *node.outputs)
     groups: Mapping[Hashable, list[Axis]] = defaultdict(list)
-    if node.name in ("scan", "jit"):
-        inner = (*node.bodies[0].inputs, *node.bodies[0].outputs)
-        return _from_the_end(zip(values, inner, strict=True))
+    if node.bodies and node.name != "shard_map":  # operands that a body does not get come first
+        sides = (
+            s for b in node.bodies for s in ((node.inputs, b.inputs), (node.outputs, b.outputs))
+        )
+        return _from_the_end(p for a, b in sides for p in zip(a[::-1], b[::-1], strict=False))
     if node.name == BARRIER:
         return _from_the_end(zip(node.inputs, node.outputs, strict=True))
     if node.name == "reshape":  # axes that start at the same place have the same shards
@@ -114,3 +118,61 @@ def _from_the_end(pairs: Iterable[tuple[Value, Value]]) -> Iterator[list[Axis]]:
     for outer, inner in pairs:
         extra = len(outer.shape) - len(inner.shape)
         yield from ([(outer, axis + extra), (inner, axis)] for axis in range(len(inner.shape)))
+
+
+def merge_shard_maps(graph: Graph) -> Graph:
+    """`jax.grad` of a `shard_map` makes two. In one body, their ops can be rewritten together."""
+    maps = [node for node in graph.nodes if node.name == "shard_map" and not node.has_effects]
+    for first, second in itertools.combinations(maps, 2):
+        if second.origin.is_backward and (merged := _merged(graph, first, second)):
+            nodes = [
+                merged if node is second else node for node in graph.nodes if node is not first
+            ]
+            return merge_shard_maps(replace(graph, nodes=nodes).in_order())
+    return graph
+
+
+def _merged(graph: Graph, first: Node, second: Node) -> Node | None:
+    [forward], [backward] = first.bodies, second.bodies
+    made = dict(
+        zip(
+            first.outputs, zip(forward.outputs, first.params["out_specs"], strict=True), strict=True
+        )
+    )
+    operands = list(zip(second.inputs, backward.inputs, second.params["in_specs"], strict=True))
+    passed = {inner: made[x][0] for x, inner, spec in operands if x in made and made[x][1] == spec}
+    others = [operand for operand in operands if operand[1] not in passed]
+    settings = first.params.keys() - {"jaxpr", "in_specs", "out_specs"}
+    if (
+        not passed
+        or any(inner.aval != value.aval for inner, value in passed.items())
+        or any(first.params[name] != second.params[name] for name in settings)
+        or first in graph.needed_for((x for x, _, _ in others), lambda _: False)
+    ):
+        return None
+    kept = [x for x in made if x in graph.outputs or graph.readers[x] not in ([], [second])]
+    nodes = [
+        replace(
+            inner.reading(passed),
+            origin=replace(inner.origin, scope=node.origin.scope + inner.origin.scope),
+        )
+        for node in (first, second)
+        for inner in node.bodies[0].nodes
+    ]
+    body = Graph(
+        [*forward.inputs, *(inner for _, inner, _ in others)],
+        nodes,
+        [*(made[x][0] for x in kept), *(passed.get(x, x) for x in backward.outputs)],
+    )
+    specs = {
+        "in_specs": [*first.params["in_specs"], *(spec for _, _, spec in others)],
+        "out_specs": [*(made[x][1] for x in kept), *second.params["out_specs"]],
+    }
+    return replace(
+        first,
+        inputs=[*first.inputs, *(x for x, _, _ in others)],
+        outputs=[*kept, *second.outputs],
+        origin=replace(first.origin, scope=first.origin.scope[:0]),
+        params={**first.params, **specs},
+        bodies=[body],
+    )
