@@ -143,6 +143,7 @@ LOSSES = [
     lambda h, w, mask: (jax.nn.logsumexp(h @ w, -1) * mask).sum() / mask.sum(),
     lambda h, w, mask: -jnp.diagonal(jax.nn.log_softmax(h[:, 0] @ h[:, 1].T)).mean(),
     lambda h, w, mask: jnp.sqrt(jnp.sum((h @ w) ** 2)),
+    lambda h, w, mask: jnp.sum((h @ w - h.mean()) ** 2) + h.sum() - (h @ w).sum(),
 ]
 
 
@@ -325,6 +326,14 @@ def test_the_ops_inside_a_while_loop_and_a_cond_are_chunked(arguments):
         return lax.fori_loop(0, n, once, x)
 
     assert loops_of(same_results(step, REGIONS, arguments[0][0], arguments[1], 3)) == [1]
+
+
+def test_a_sum_from_an_earlier_loop_is_added_once(arguments):
+    def step(w, x):
+        first = (x @ w).sum()
+        return jnp.cos(x @ w + jnp.tanh(first)).sum() + first
+
+    assert loops_of(same_results(step, MICROBATCHES, arguments[0][0], arguments[1])) == [2]
 
 
 def test_a_sum_is_finished_before_it_is_divided(arguments):

@@ -30,8 +30,9 @@ class Plan:
     chunk_to: int = 0
 
     @property
-    def changes_nothing(self) -> bool:
-        return self == Plan(self.program, self.splits)
+    def limit(self) -> int:
+        """`chunk_above`, for the values of one microbatch."""
+        return max(self.chunk_above // self.microbatches, 1)
 
     def to_json(self) -> dict[str, Any]:
         splits = [[list(shape), *rest] for shape, *rest in self.splits]
@@ -94,21 +95,20 @@ def apply(plan: Plan, graph: Graph) -> Graph:
         graph = chunking.chunk_step(graph, plan.microbatches)
     graph = with_less_saved(plan, graph)
     if plan.chunk_above:
-        limit = plan.chunk_above // plan.microbatches
-        graph = chunking.chunk_regions(graph, limit, max(plan.chunk_to, 1))
+        graph = chunking.chunk_regions(graph, plan.limit, max(plan.chunk_to, 1))
     return graph
 
 
 def with_less_saved(plan: Plan, graph: Graph) -> Graph:
     """A value that will be chunked is never saved, or it would be made whole for that."""
-    limit = plan.chunk_above // plan.microbatches or math.inf
+    limit = plan.limit if plan.chunk_above else math.inf
 
     def keeps(node: Node, value: Value) -> bool:
         is_kept = plan.keep == "all" or (plan.keep == "matmuls" and node.name in MATMULS)
         return is_kept and value.size <= limit
 
     if plan.chunk_above:
-        graph = scans.open_scans(graph, int(limit))
+        graph = scans.open_scans(graph, plan.limit)
     if plan.chunk_above or plan.keep != "all":
         graph = recompute.recompute_scans(graph, keeps)
     if plan.keep != "all":

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from tpumem.fixes.rewrite.graph import MATMULS, Graph, Node, Origin, Scan, Value, barrier, call
+from tpumem.fixes.rewrite.graph import MATMULS, Graph, Node, Scan, Value, barrier, call
 
 Keeps = Callable[[Node, Value], bool]
 _SCOPE = "rematted_computation"  # as `jax.checkpoint` names it
@@ -61,9 +61,9 @@ def _each_pair(
 ) -> Graph:
     """Replace the two scans of each pair with the nodes that `change` gives."""
     for marks in [(a.outputs[0], b.outputs[0]) for a, b in _saving_scans(graph) if b.outputs]:
-        pair = [graph.producers.get(mark) for mark in marks]
-        if all(node and node.name == "scan" for node in pair):
-            new = dict(zip(pair, change(graph, *pair), strict=True))  # type: ignore[arg-type]
+        pair = [n for n in map(graph.producers.get, marks) if n is not None and n.name == "scan"]
+        if len(pair) == 2:  # an earlier change may have taken one apart
+            new = dict(zip(pair, change(graph, *pair), strict=True))
             graph = replace(graph, nodes=[n for node in graph.nodes for n in new.get(node, [node])])
     return graph.pruned()
 
@@ -79,7 +79,7 @@ def _move_to_backward(
 ) -> tuple[list[Node], list[Node]]:
     forward, backward = Scan.of(first), Scan.of(second)
     body, passed = forward.body(), _passed(graph, first, second)
-    stacks = {inner: y for y, inner in forward.ys if y not in passed and len(graph.readers[y]) > 0}
+    stacks = {inner: y for y, inner in forward.ys if y not in passed and graph.readers[y]}
 
     def is_given(value: Value) -> bool:
         node = body.producers[value]
@@ -277,10 +277,8 @@ def _run_again(graph: Graph, segment: list[Node], keeps: Keeps) -> Graph:
     dropped = {v: node for v, node in saved_values(graph).items() if not is_given(v)}
     if not dropped:
         return graph
-    needed, start = (
-        graph.needed_for(dropped, is_given),
-        min(map(graph.positions.__getitem__, dropped.values())),
-    )
+    needed = graph.needed_for(dropped, is_given)
+    start = min(graph.positions[reader] for reader in dropped.values())
     earlier, later = graph.nodes[:start], graph.nodes[start:]
     made = {value for node in needed for value in node.outputs}
     given = (x for node in needed for x in node.inputs if x not in made and x.constant is None)
@@ -296,7 +294,7 @@ def _run_again(graph: Graph, segment: list[Node], keeps: Keeps) -> Graph:
         and any(graph.positions[r] >= start and r.origin.is_backward for r in graph.readers[x])
     }
     both = kept | gradients
-    origin: Origin = graph.nodes[start].origin
+    origin = graph.nodes[start].origin
     wait = [barrier([*both], [*both.values()], origin)] if both else []
     copies = _again(needed, kept, "transpose")
     renamed = gradients | {value: kept[value] for value in dropped}

@@ -29,9 +29,6 @@ class Cut:
     units: int
     stride: int
 
-    def outer(self, value: Value) -> int:
-        return value.shape[self.axis] // (self.units * self.stride)
-
     def at(self, axis: int) -> "Cut":
         return Cut(axis, self.units, self.stride)
 
@@ -235,8 +232,10 @@ def schedule(region: Region, given: Mapping[Value, Part] | None = None) -> Regio
             and (source := next((x for x in node.inputs if parts.get(x)), None))
         ):
             slicing = _between(node, source, parts, may_scale=is_body)
-            if slicing is not None and first_loop(node, slicing) != made_in[source]:
-                slicing = None
+            if slicing is not None:  # a term exists only in the loop that makes it
+                terms = (x for x, p in zip(node.inputs, slicing.inputs, strict=True) if p == TERM)
+                if {first_loop(node, slicing), *map(made_in.get, terms)} != {made_in[source]}:
+                    slicing = None
         if slicing is None:
             ready = max(map(whole_from.__getitem__, node.inputs), default=0)
             if node.has_effects:
