@@ -402,3 +402,69 @@ def test_tensorflow_shows_in_the_type_of_an_op():
     text = entry("1.00G", "f32[16384,16384]{1,0:T(8,128)}").replace("op_name", "op_type={} op_name")
     assert tpumem.load(text.replace("{}", '"MatMul"')).framework == "TensorFlow"
     assert tpumem.load(text.replace("{}", '"dot_general"')).framework == ""
+
+
+def test_a_request_that_the_caller_can_do_without_is_no_error():
+    warning = (
+        "Allocator (GPU_0_bfc) ran out of memory trying to allocate 7.25GiB with "
+        "freed_by_count=0. The caller indicates that this is not a failure.\n"
+    )
+    assert not tpumem.load(warning).out_of_memory
+    error = f"Out of memory while trying to allocate {2 * GiB} bytes.\n"
+    for text in (warning + error, error + warning):
+        assert "A request for 2.00 GiB failed" in said(text)
+        assert "could not give 7.25 GiB" in said(text)
+
+
+def test_the_asynchronous_allocator_s_error_is_a_gpu_s():
+    text = said(
+        f"gpu_async_0 cuMemAllocAsync failed to allocate {6 * GiB} bytes: out of memory\n"
+        f" Reported by CUDA: Free memory/Total memory: {2 * GiB}/{24 * GiB}"
+    )
+    assert "from a GPU" in text and "6.00 GiB failed at run time, with 2.00 GiB free" in text
+
+
+@pytest.mark.parametrize("before", ["", "A step ran.\n" * 2000], ids=["alone", "in a long log"])
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        (f"failed to alloc {3 * GiB} bytes on host", "GPU's own. A request for 3.00 GiB"),
+        (
+            f"could not allocate pinned host memory of size: {3 * GiB}\n2031-01-02 03:04:05.6: I",
+            "GPU's own. A request for 3.00 GiB",
+        ),
+        (
+            f"Shared memory size limit exceeded: requested {2 * MiB}, available: {MiB}",
+            "shared memory, a small memory on the chip: 2.00 MiB wanted, a limit of 1.00 MiB",
+        ),
+    ],
+)
+def test_a_gpu_s_other_memories_are_not_taken_for_its_hbm(before, line, expected):
+    profile, text = tpumem.load(before + line), said(before + line)
+    assert profile.fits is False and profile.peak_bytes is None
+    assert expected in text and "MEM_FRACTION" not in text
+
+
+def test_a_warning_s_advice_does_not_contradict_the_rest():
+    warning = "Can't reduce memory use below {} by rematerialization; only reduced to 9.00GiB\n"
+    assert "may still run" in said(warning.format("5.00GiB"))
+    failed = said(warning.format("5.00GiB") + HEADLINE.format("9.00G", "7.48G", "1.52G"))
+    assert "its limit of 5.00 GiB" in failed and "may still run" not in failed
+    for limit in ("0B", "-2.00GiB"):
+        text = said(warning.format(limit))
+        assert "leave no room" in text and "checkpoints" not in text
+
+
+def test_attention_s_scores_are_not_also_called_unknown():
+    text = HEADLINE.format("20.00G", "15.48G", "4.52G")
+    text += entry("12.00G", "f32[12,16,4096,4096]{3,2,1,0:T(8,128)}", "jit(f)/attention/exp")
+    assert "flash_attention" in kinds(text)
+    assert "what its axes count" not in said(text)
+
+
+def test_a_count_takes_nothing_from_the_next_line():
+    text = said(f"Shared memory size limit exceeded: requested {MiB}, available: 49152\n2 errors")
+    assert "1.00 MiB wanted." in text
+    assert "A request" not in said("could not allocate pinned host memory of size: 4096\n7 left")
+    stats = "Out of memory while trying to allocate 64 bytes.\nReserved: 512\nPeakReserved: 512\n"
+    assert "reserved" not in dict(tpumem.load(stats).figures)

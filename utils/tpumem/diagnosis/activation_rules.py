@@ -273,7 +273,7 @@ def _chunk_sequence(evidence: Evidence) -> Iterator[Change]:
         if not (is_one and roles.is_activation(top) and length in rest and not top.stacked):
             continue
         rest.remove(length)
-        if len(rest) == 1 and rest[0] in roles.weight_lengths and not _is_scores(evidence, top):
+        if len(rest) == 1 and rest[0] in roles.weight_lengths and not is_scores(evidence, top):
             if evidence.is_tight or top.bytes >= 0.4 * evidence.total_bytes:
                 yield Change(
                     "chunk_sequence",
@@ -336,7 +336,7 @@ def _tile_loss(evidence: Evidence) -> Iterator[Change]:
             return
 
 
-def _is_scores(evidence: Evidence, life: Lifetime) -> bool:
+def is_scores(evidence: Evidence, life: Lifetime) -> bool:
     """Whether it has two axes of one length, for queries and keys, and some sign of attention."""
     dims, roles = slice_dims(life), evidence.roles
     twice = [n for n, count in Counter(dims).items() if count > 1 and n >= 128]
@@ -359,7 +359,7 @@ def _is_scores(evidence: Evidence, life: Lifetime) -> bool:
 
 
 def _flash_attention(evidence: Evidence) -> Iterator[Change]:
-    at_peak = [life for life in evidence.at_peak if _is_scores(evidence, life)]
+    at_peak = [life for life in evidence.at_peak if is_scores(evidence, life)]
     if not at_peak or not _stands_out(evidence, total(at_peak)):
         return
     top, device = at_peak[0], evidence.profile.device
@@ -373,7 +373,7 @@ def _flash_attention(evidence: Evidence) -> Iterator[Change]:
         f"Try flash attention: {named(top.buffer)}{evidence.place(top)} looks like attention's "
         f"score for every pair of positions, and such arrays take {size(total(at_peak))}.",
         f"Use {kernel}, which never holds them.",
-        shrink(life for life in evidence.activations if _is_scores(evidence, life)),
+        shrink(life for life in evidence.activations if is_scores(evidence, life)),
         "its rounding differs, and the kernel must support your mask, bias and dropout.",
     )
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tpumem.cost.collectives import Collective
+from tpumem.diagnosis.activation_rules import is_scores
 from tpumem.diagnosis.evidence import (
     Composition,
     Evidence,
@@ -239,6 +240,8 @@ def _what_it_is(evidence: Evidence, life: Lifetime) -> str | None:
         10 * life.bytes >= evidence.total_bytes and 2 * life.buffer.padding_bytes < life.bytes
     )
     if len(dims) < 2 or not is_cause or not is_large:
+        return None
+    if not evidence.profile.curve and is_scores(evidence, life):  # its remedy says what it is
         return None
     return (
         "Nothing in the source says what its axes count, so look at the code that makes it. If "

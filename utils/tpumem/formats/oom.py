@@ -46,10 +46,11 @@ _FIGURES = {
         r"HBM capacity (SIZE):",
         r"use below SIZE \((COUNT) bytes|use below (SIZE)",
         r"base limit \((COUNT)\)",
+        r"requested COUNT, available: (COUNT)",
     ),
     "over": (r"Exceeded (?:SPACE) capacity by (SIZE)|scoped (?:SPACE) limit by (SIZE)",),
     "total": (r"Total hbm usage >= (SIZE)",),
-    "reserved": (r"reserved:? (SIZE)(?! reservable)",),
+    "reserved": (r"reserved:? (SIZE)(?! reservable|eak)",),  # the P of "PeakReserved" is no unit
     "allocated": (r"Currently allocated: (SIZE)",),
     "program": (r"program (SIZE)|Program (?:hbm )?requirement:? (SIZE)",),
     "arguments": (
@@ -71,10 +72,11 @@ _FIGURES = {
     "sparsecore": (r"(?:SparseCore|SC) Hbm usage:? (SIZE)",),
     "before": (r"down from SIZE \((COUNT) bytes",),
     "wanted": (
-        r"(?:to allocate|allocating) (COUNT) bytes",
+        r"(?:to alloc(?:ate)?|allocating) (COUNT) bytes",
+        r"(?:exceeded: requested|host memory of size:) (COUNT)",
         r"(?:to allocate|to reserve|allocating|request for) (SIZE)",
     ),
-    "free": (r"There are (SIZE) free",),
+    "free": (r"There are (SIZE) free|Free memory/Total memory: (COUNT)/",),
     "reservable": (r"(SIZE) reservable",),
     "contiguous": (r"contiguous region of free memory is (SIZE)",),
 }
@@ -96,7 +98,9 @@ _SIGNS = (
     "would exceed memory",
     "scoped allocation",
     "that was not possible",
-    "failed to allocate",
+    "failed to alloc",
+    "allocate pinned host memory",
+    "shared memory size limit",
     "oom when allocating",
     "hbm usage",
     "available hbm",
@@ -242,10 +246,22 @@ def _run_time(report: _Report) -> Profile:
     )
 
 
+def _pinned_host(report: _Report) -> Profile:
+    note = oom_notes.pinned_host(report.figures)
+    return replace(_ERROR, figures=tuple(report.figures.items()), notes=(note,))
+
+
+def _shared_memory(report: _Report) -> Profile:
+    return replace(_ERROR, device=devices.GPU, notes=(oom_notes.shared_memory(report.figures),))
+
+
+def _optional_request(report: _Report) -> Profile:
+    return replace(_WARNING, notes=(oom_notes.optional_request(report.figures),))
+
+
 def _not_tpu(report: _Report) -> Profile:
     if report.is_on_host:
-        note = oom_notes.pinned_host(report.figures)
-        return replace(_ERROR, figures=tuple(report.figures.items()), notes=(note,))
+        return _pinned_host(report)
     is_cpu = report.says("^Out of memory allocating|by allocator (?:mkl)?cpu")
     device = devices.CPU if is_cpu else devices.GPU
     notes = oom_notes.not_tpu(device.name, report.figures, report.framework)
@@ -256,9 +272,11 @@ def _not_tpu(report: _Report) -> Profile:
 
 def _limit_warning(report: _Report) -> Profile:
     is_arguments = report.says("^(?:The byte size of )?input/output")
-    explain = oom_notes.input_output if is_arguments else oom_notes.rematerialization
     device = Device("GPU" if is_arguments else "GPU or TPU", "", None, report.figures.get("limit"))
-    return report.profile(_WARNING, explain(report.figures), device=device)
+    if is_arguments:
+        return report.profile(_WARNING, oom_notes.input_output(report.figures), device=device)
+    notes = oom_notes.rematerialization(report.figures), oom_notes.excess(report.figures)
+    return report.profile(_WARNING, *notes, device=device)
 
 
 def _resharding(report: _Report) -> Profile:
@@ -324,7 +342,12 @@ _FORMS = (
     _Form(r"Allocation \(size=COUNT\) would exceed memory", _one_buffer),
     _Form("Attempting to (?:allocate|reserve) SIZE|Failed to allocate request for SIZE", _run_time),
     _Form("Out of memory (?:while trying to allocate|allocating) (?:COUNT bytes|SIZE)", _not_tpu),
-    _Form("ran out of memory trying to allocate SIZE|OOM when allocating tensor", _not_tpu),
+    _Form("ran out of memory trying to allocate (?!SIZE with freed_by)SIZE", _not_tpu),
+    _Form("ran out of memory trying to allocate SIZE with freed_by", _optional_request),
+    _Form("OOM when allocating tensor|Async failed to allocate COUNT bytes", _not_tpu),
+    _Form("failed to alloc COUNT bytes on host", _pinned_host),
+    _Form("could not allocate pinned host memory", _pinned_host, follows=400),
+    _Form("Shared memory size limit exceeded: requested COUNT", _shared_memory),
     _Form(r"failed to allocate SIZE \(COUNT bytes\) from device", _not_tpu),
     _Form("BufferAssignment OOM Debugging", _not_tpu, follows=200),
     _Form(r"reduce memory use below -?SIZE|input/output arguments \(COUNT\)", _limit_warning),
@@ -380,7 +403,7 @@ def _fullness(profile: Profile) -> tuple[bool, int, bool, bool]:
 def read_message(pasted: str) -> Profile | None:
     """The fullest report in `pasted`, the last of them if there is a tie; `None` if it has none.
 
-    An error counts before a warning. The last warning of each kind is kept as a note.
+    An error counts before a warning. Of the last warning of each kind, the first note is kept.
     """
     excerpt = _excerpt(pasted)
     text, framework = unmangle(excerpt), oom_notes.framework_of(excerpt)

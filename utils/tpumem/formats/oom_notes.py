@@ -216,7 +216,8 @@ def run_time(figures: Figures, is_program: bool, framework: Framework) -> Iterat
 
 def not_tpu(device: str, figures: Figures, framework: Framework) -> Iterator[str]:
     wanted, program = figures.get("wanted"), figures.get("used")
-    asked = f" A request for {printed_size(wanted)} failed at run time." if wanted else ""
+    had = f", with {printed_size(figures['free'])} free" if "free" in figures else ""
+    asked = f" A request for {printed_size(wanted)} failed at run time{had}." if wanted else ""
     yield f"This error is from a {device}, whose arrays have no tiles or padding.{asked}"
     most = max(wanted or 0, program or 0)
     held = framework.to_free
@@ -250,6 +251,35 @@ def pinned_host(figures: Figures) -> str:
     )
 
 
+def shared_memory(figures: Figures) -> str:
+    words = {"wanted": "{} wanted", "limit": "a limit of {}"}
+    sizes = ", ".join(
+        said.format(printed_size(figures[k])) for k, said in words.items() if k in figures
+    )
+    return (
+        "This is not an HBM problem. What ran out is a GPU kernel's shared memory, a small memory "
+        f"on the chip: {sizes}. If the kernel is your own, in Pallas or Triton, make its blocks "
+        "smaller or lower its num_stages. If not, try a newer XLA. Freeing HBM will not help."
+    )
+
+
+def optional_request(figures: Figures) -> str:
+    return (
+        f"The allocator warned that it could not give {printed_size(figures['wanted'])} to a "
+        "caller that can do without it. That is no failure, but the program may run more slowly."
+    )
+
+
+def excess(figures: Figures) -> str:
+    """What a warning about rematerialization calls for. A limit below zero is not in `figures`."""
+    if not figures.get("limit"):
+        return "A limit of zero or less means that the arguments and outputs leave no room."
+    return (
+        "That limit is a share of the device, so a small excess may still run. For a large one, "
+        "use a smaller batch, checkpoints or more devices."
+    )
+
+
 def rematerialization(figures: Figures) -> str:
     before = figures.get("before")
     start = f"from {printed_size(before)} " if before else ""
@@ -257,8 +287,7 @@ def rematerialization(figures: Figures) -> str:
     aim = f" of {printed_size(figures['limit'])}" if "limit" in figures else ""
     return (
         f"XLA warned that recomputing values (rematerialization) took the program {start}{end}and "
-        f"not down to its limit{aim}. That limit is a share of the device, so a small excess may "
-        "still run. For a large one, use a smaller batch, checkpoints or more devices."
+        f"not down to its limit{aim}."
     )
 
 

@@ -29,6 +29,8 @@ _LINE_START = re.compile(
     r"|Allocation type:|Buffer \d+:|Entry Parameter|Total hbm usage|={20})",
     re.M,
 )
+# A count that has no unit to end it, where the next line's digits may or may not belong to it.
+_OPEN_COUNT = re.compile(r"((?:available|of size): )\d+(?=\s*\n\s*\d)")
 
 SPACES = {"hbm": HBM, "vmem": 1, "sflag": 2, "cmem": 3, "host": 5, "smem": 6}
 _SIZE = r"\d{1,20}(?:[.,]\d{1,3})? ?(?-i:[KMGTP](?:i?B)?|B)"
@@ -61,6 +63,7 @@ def unmangle(text: str) -> str:
     if re.search(r"\\n(?:\\n| +(?:Shape|Unpadded|XLA|Allocation)|\\t)|<br", text):  # a repr or JSON
         text = _QUOTED_OR_BREAK.sub(lambda found: found[1] or "\n", text)
     text = _LOG_PREFIX.sub("", _without_own_prefix(text))
+    text = _OPEN_COUNT.sub(r"\1?", text)
     return "".join(" ".join(line.split()) for line in text.splitlines())
 
 
