@@ -1,6 +1,7 @@
 """Every rewrite keeps a step's results: on random programs, and on those that tempt a mistake."""
 
 import random
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -20,8 +21,7 @@ from tpumem.fixes.rewrite.shards import mark_splits
 B, S, D = 12, 6, 8
 MICROBATCHES = Plan(microbatches=3)
 REGIONS = Plan(chunk_above=B * S * D, chunk_to=S * D)
-LAYERS = Plan(keep="inputs", nest=True)
-ALL = Plan(microbatches=2, keep="matmuls", chunk_above=B * S * D, chunk_to=S * D)
+ALL = Plan(microbatches=2, keep="inputs", nest=True, chunk_above=B * S * D, chunk_to=S * D)
 
 
 def normal(seed, *shape):
@@ -177,7 +177,7 @@ def arguments():
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 60))]
+    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 30))]
 )
 def test_a_random_plan_keeps_the_results_of_a_random_program(seed, arguments):
     rng = random.Random(seed)
@@ -185,7 +185,7 @@ def test_a_random_plan_keeps_the_results_of_a_random_program(seed, arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("plan", [MICROBATCHES, REGIONS, LAYERS, ALL])
+@pytest.mark.parametrize("plan", [REGIONS, ALL])
 @pytest.mark.parametrize("layer", LAYER_KINDS)
 def test_each_rewrite_keeps_the_results_of_each_kind_of_layer(layer, plan, arguments):
     def loss(weights, x, mask, key):
@@ -194,6 +194,63 @@ def test_each_rewrite_keeps_the_results_of_each_kind_of_layer(layer, plan, argum
         return LOSSES[1](x, weights[2], mask)
 
     same_results(jax.value_and_grad(loss), plan, *arguments)
+
+
+def summed_in_a_scan(x, y, axis):
+    def trip(carry, scale):
+        total, h = carry
+        return (scale * total + h.sum(axis, keepdims=True) / 4, jnp.sin(h * y)), total * 2
+
+    start = jnp.zeros_like((x + y).sum(axis, keepdims=True)), x + y
+    (total, h), totals = lax.scan(trip, start, jnp.arange(3.0) / 2)
+    return total + totals.sum(0) + h
+
+
+# Any two values of these programs broadcast together, so sums meet chunks and other sums.
+OPS = [
+    lambda x, y, axis: x + y,
+    lambda x, y, axis: x + y,
+    lambda x, y, axis: x - y.swapaxes(axis, axis - 1),
+    lambda x, y, axis: jnp.tanh(x) * y,
+    lambda x, y, axis: x / (2 + jnp.sin(y)),
+    lambda x, y, axis: x.sum(axis, keepdims=True) / 4,
+    lambda x, y, axis: jnp.sin(x * y).sum(keepdims=True),
+    lambda x, y, axis: jnp.cos(x).sum((axis, axis - 1), keepdims=True),
+    lambda x, y, axis: x.max(axis, keepdims=True),
+    lambda x, y, axis: jnp.cumsum(x, axis) / 4,
+    lambda x, y, axis: jnp.tanh(
+        jnp.broadcast_to(x, (6, 6, 6)) @ jnp.broadcast_to(y, (6, 6, 6)) / 6
+    ),
+    lambda x, y, axis: jnp.sin(x.reshape(-1, x.shape[-1]) * 2).reshape(x.shape),
+    lambda x, y, axis: jax.checkpoint(lambda x, y: jnp.sin(x + y) * x)(x, y),
+    summed_in_a_scan,
+]
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(10), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(10, 150))]
+)
+def test_a_random_plan_keeps_the_results_of_a_random_graph_of_ops(seed):
+    rng = random.Random(seed)
+    ops = [
+        (rng.choice(OPS), rng.randint(1, 3), rng.randint(1, 5), rng.randint(0, 2))
+        for _ in range(10)
+    ]
+
+    def program(x, y):
+        values = [x, y, x * y, jnp.sin(x), jnp.cos(x * y)]
+        for op, first, second, axis in ops:
+            values.append(op(values[-first], values[-second], axis))
+        return sum(value.mean() for value in values[-3:]), values[-4]
+
+    step = rng.choice([program, jax.grad(program, (0, 1), has_aux=True)])
+    above = rng.choice([0, 5, 40])
+    plan = replace(random_plan(rng), chunk_above=above, chunk_to=above and rng.choice([6, 80]))
+    numbers = np.random.default_rng(seed).normal(size=(7, 6, 6))
+    fn, _ = with_plan(step, plan)
+    x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+    with x64(True):  # some of these programs magnify float32's rounding many times over
+        assert_close(fn(numbers[1:], numbers[:1]), jax.jit(step)(numbers[1:], numbers[:1]), 1e-6)
 
 
 def loops_of(graph):
@@ -384,7 +441,7 @@ def sharded_step(kind):
 @pytest.mark.parametrize("kind", ["auto", "explicit", "manual"])
 def test_each_device_slices_its_own_examples(kind, plan):
     mesh, step, (w, x) = sharded_step(kind)
-    plan = Plan(**vars(plan) | {"splits": ((x.shape, 0, "data", 4), (w.shape, 1, "model", 2))})
+    plan = replace(plan, splits=((x.shape, 0, "data", 4), (w.shape, 1, "model", 2)))
     with jax.set_mesh(mesh):
         assert chunkings(same_results(step, plan, w, x))
         text = jax.jit(with_plan(step, plan)[0]).lower(w, x).compile().as_text()

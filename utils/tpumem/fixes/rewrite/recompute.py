@@ -234,7 +234,7 @@ def recompute_layers(graph: Graph, keeps: Keeps, limit: float, share: float) -> 
 
 
 def _segments(graph: Graph, nodes: list[Node], saved: dict[Value, int]) -> list[list[Node]]:
-    """The cuts for which what crosses them, plus what the largest segment saves, is least."""
+    """The cuts with the lowest peak: what one segment saves, and what crosses the cuts before."""
     position = {node: i for i, node in enumerate(nodes)}
     change = [0] * (len(nodes) + 1)
     for i, node in enumerate(nodes):
@@ -246,21 +246,28 @@ def _segments(graph: Graph, nodes: list[Node], saved: dict[Value, int]) -> list[
     each = [sum(saved.get(value, 0) for value in node.outputs) for node in nodes]
     before = [0, *itertools.accumulate(each)]
 
-    def cuts(most: float) -> tuple[float, list[int]]:
-        previous, heap, cost = [0], [(0, 0)], 0
+    def cuts(peak: float) -> list[int]:
+        """Those that keep the least and stay under `peak`, or none if there are none."""
+        previous, heap = [0], [(0, 0)]  # the bytes kept up to a cut, and its position, negated
         for i in range(1, len(nodes) + 1):
-            while before[i] - before[heap[0][1]] > most:
+            while heap and heap[0][0] + before[i] - before[-heap[0][1]] > peak:
                 heapq.heappop(heap)
-            cost = heap[0][0] + crossing[i] + 1
-            previous.append(heap[0][1])
-            heapq.heappush(heap, (cost, i))
+            if not heap:
+                return []
+            previous.append(-heap[0][1])
+            heapq.heappush(heap, (heap[0][0] + crossing[i] + 1, -i))
         found = [len(nodes)]
         while found[-1]:
             found.append(previous[found[-1]])
-        return cost + max(before[b] - before[a] for b, a in itertools.pairwise(found)), found[::-1]
+        return found[::-1]
 
-    bounds = (before[-1] / 1.4**k for k in range(16))
-    _, best = min(cuts(most) for most in bounds if most >= max(each))
+    low, high, best = 0.0, float(before[-1]), [0, len(nodes)]
+    for _ in range(10):
+        middle = (low + high) / 2
+        if found := cuts(middle):
+            high, best = middle, found
+        else:
+            low = middle
     return [nodes[a:b] for a, b in itertools.pairwise(best)]
 
 

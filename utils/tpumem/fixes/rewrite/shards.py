@@ -134,11 +134,7 @@ def merge_shard_maps(graph: Graph) -> Graph:
 
 def _merged(graph: Graph, first: Node, second: Node) -> Node | None:
     [forward], [backward] = first.bodies, second.bodies
-    made = dict(
-        zip(
-            first.outputs, zip(forward.outputs, first.params["out_specs"], strict=True), strict=True
-        )
-    )
+    made = _results(first)
     operands = list(zip(second.inputs, backward.inputs, second.params["in_specs"], strict=True))
     passed = {inner: made[x][0] for x, inner, spec in operands if x in made and made[x][1] == spec}
     others = [operand for operand in operands if operand[1] not in passed]
@@ -150,6 +146,7 @@ def _merged(graph: Graph, first: Node, second: Node) -> Node | None:
         or first in graph.needed_for((x for x, _, _ in others), lambda _: False)
     ):
         return None
+    made |= _results(second)
     kept = [x for x in made if x in graph.outputs or graph.readers[x] not in ([], [second])]
     nodes = [
         replace(
@@ -162,17 +159,23 @@ def _merged(graph: Graph, first: Node, second: Node) -> Node | None:
     body = Graph(
         [*forward.inputs, *(inner for _, inner, _ in others)],
         nodes,
-        [*(made[x][0] for x in kept), *(passed.get(x, x) for x in backward.outputs)],
-    )
+        [passed.get(made[x][0], made[x][0]) for x in kept],
+    ).pruned()
     specs = {
         "in_specs": [*first.params["in_specs"], *(spec for _, _, spec in others)],
-        "out_specs": [*(made[x][1] for x in kept), *second.params["out_specs"]],
+        "out_specs": [made[x][1] for x in kept],
     }
     return replace(
         first,
         inputs=[*first.inputs, *(x for x, _, _ in others)],
-        outputs=[*kept, *second.outputs],
+        outputs=kept,
         origin=replace(first.origin, scope=first.origin.scope[:0]),
         params={**first.params, **specs},
         bodies=[body],
     )
+
+
+def _results(shard_map: Node) -> dict[Value, tuple[Value, Any]]:
+    """Each result, with its name in the body and its PartitionSpec."""
+    inside = zip(shard_map.bodies[0].outputs, shard_map.params["out_specs"], strict=True)
+    return dict(zip(shard_map.outputs, inside, strict=True))
