@@ -21,11 +21,12 @@ from tpumem.fixes.rewrite.loops import chunkings
 from tpumem.fixes.rewrite.plan import Plan, with_less_saved
 from tpumem.fixes.rewrite.recompute import passed_between_scans, saved_values
 from tpumem.model import Profile
-from tpumem.search.fit_times import Clock, Work, rates_of
+from tpumem.search.fit_times import Clock, Work, elementwise_seconds, rates_of
 
 _WORTH_A_COMPILE = 0.97  # of the best time so far, or of the least memory
 _WORTH_A_LOOK = 1.25  # of the best time, for the best plan of a kind that has not been tried
 _AS_QUICK = 1.04  # times as close as this are not told apart before a compile
+_NEARLY_FITS = 1.1  # of the budget, for a quicker plan once one fits
 _PATIENCE = 12_000  # ops compiled, in all tries, after which a plan that fits is good enough
 _CLASSES = 4  # sizes of value, from the largest down, that a plan may chunk
 _SMALLEST_CHUNK = 2**18  # elements; below this a loop's own cost shows
@@ -50,7 +51,7 @@ class Trial:
         found, rates = cost(self.profile), rates_of(self.profile.device)
         work = sum(max(op.flops / rates.flops, op.hbm_bytes / rates.hbm_bytes) for op in found.ops)
         sent = sum(each.seconds or each.bytes / rates.link_bytes for each in found.collectives)
-        return work + 2 * sent
+        return work + elementwise_seconds(self.graph, rates) + 2 * sent
 
 
 class _Kind(NamedTuple):
@@ -152,7 +153,8 @@ class Plans:
             if all(plan != trial.plan for trial in trials)
             and not any(self._is_ruled_out(plan, peak.plan) for peak in peaks)
         }
-        plans = [p for p in guesses if guesses[p] <= self._budget and self._time(p) < math.inf]
+        room = self._budget * (_NEARLY_FITS if fitting else 1)
+        plans = [p for p in guesses if guesses[p] <= room and self._time(p) < math.inf]
         if fitting:
             plans = [plan for plan in plans if self._may_be_quicker(plan, fitting)]
         elif not plans:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tpumem.cost.hardware import SPEEDS, Speeds
-from tpumem.fixes.rewrite.graph import MATMULS, MOVES, Graph, Node, Scan
+from tpumem.fixes.rewrite.graph import MATMULS, MOVES, Graph, Node, Scan, Value
 from tpumem.fixes.rewrite.loops import Chunking
 from tpumem.model import Device, MiB
 
@@ -40,15 +40,14 @@ class Clock:
             if node.name == "loop":
                 work[0] += runs * node.params["chunking"].trips * self._trip_seconds(node)
             elif node.name == "scan":
-                work[0] += runs * 2 * sum(y.bytes for y, _ in Scan.of(node).ys) / rates.hbm_bytes
+                work[0] += runs * 2 * sum(self._traffic(y) for y, _ in Scan.of(node).ys)
             elif node.name in MATMULS or node.name.startswith("reduce_"):
                 work[0] += runs * _flops(node) / rates.flops
                 for value in (*node.inputs, *node.outputs):
-                    seconds = runs * value.bytes / rates.hbm_bytes
                     if in_chunks:  # microbatches make chunks fewer, not smaller
-                        work[0] += seconds * (_ON_CHIP_COST if value.bytes <= self._on_chip else 1)
+                        work[0] += runs * self._traffic(value)
                     else:
-                        work[value.bytes] += seconds
+                        work[value.bytes] += runs * value.bytes / rates.hbm_bytes
             elif node.factors and node.name not in MOVES:
                 work[0] += runs * node.outputs[0].size / rates.cycles / _LANES
         return work
@@ -62,6 +61,10 @@ class Clock:
                 found[chunking.seed.size // chunking.trips] += seconds
         return found
 
+    def _traffic(self, value: Value) -> float:
+        share = _ON_CHIP_COST if value.bytes <= self._on_chip else 1
+        return share * value.bytes / self._rates.hbm_bytes
+
     def _trip_seconds(self, loop: Node) -> float:
         """A trip reads the weights again, and under FSDP a microbatch also gathers them again."""
         chunking: Chunking = loop.params["chunking"]
@@ -71,6 +74,12 @@ class Clock:
             split = sum(value.bytes for value in whole if value.is_split(chunking.across))
             seconds += split * chunking.seed.shards(chunking.cut.axis) / self._rates.link_bytes
         return seconds
+
+
+def elementwise_seconds(graph: Graph, rates: Speeds) -> float:
+    """What compiled FLOPs and bytes leave out. Cycle estimates put it near 4 times the least."""
+    ops = ((n, runs) for n, runs, _ in _runs(graph) if n.factors and n.name not in MOVES | MATMULS)
+    return 4 * sum(runs * node.outputs[0].size for node, runs in ops) / rates.cycles / _LANES
 
 
 def _runs(graph: Graph, runs: int = 1, in_chunks: bool = False) -> Iterator[tuple[Node, int, bool]]:
