@@ -125,6 +125,10 @@ def _saved_bytes(graph: Graph, limit: float) -> int:
     return sum(value.bytes for value, n in sizes.items() if n <= limit) + max(inside, default=0)
 
 
+def _kind(plan: Plan) -> tuple[bool, int]:
+    return (True, 0) if plan.microbatches > 1 else (False, plan.chunk_above)
+
+
 def _changes(plan: Plan) -> int:
     return (plan.microbatches > 1) + (plan.keep != "all") + plan.nest + bool(plan.chunk_above)
 
@@ -176,7 +180,7 @@ class Plans:
 
     def _may_be_quicker(self, plan: Plan, fitting: Sequence[Trial]) -> bool:
         """Times are guessed well enough to compare plans of a kind, but not two kinds."""
-        alike = [t for t in fitting if (t.plan.microbatches > 1) == (plan.microbatches > 1)]
+        alike = [t for t in fitting if _kind(t.plan) == _kind(plan)]
         to_beat = min(self._time(trial.plan) for trial in alike or fitting)
         return self._time(plan) < (_WORTH_A_COMPILE if alike else _WORTH_A_LOOK) * to_beat
 
