@@ -10,10 +10,12 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.extend.random import threefry2x32_p
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tpumem.compiler.rewriting import rewritten
+from tpumem.fixes.rewrite.graph import evaluate
 from tpumem.fixes.rewrite.loops import chunkings
 from tpumem.fixes.rewrite.plan import Plan, apply
 from tpumem.fixes.rewrite.shards import mark_splits
@@ -300,15 +302,20 @@ def test_a_chunk_draws_the_very_bits_that_the_whole_would_have_there(bits):
     assert "random_bits" not in [node.name for node in graphs[-1].nodes]
 
 
-@pytest.mark.slow
 def test_random_bits_count_on_past_32_bits():
+    """The whole array would not fit the machine, so this runs the last trip alone."""
+
     def draw(key):
-        return jax.random.bits(key, (4100, 1024, 1025), jnp.uint8)[:, -1, -2:]
+        return jax.random.bits(key, (2**17, 2**8, 2**8 + 1))[:, -1, -1]
 
     key = jax.random.key(1)
-    fn, graphs = with_plan(draw, Plan(chunk_above=2**30, chunk_to=2**20))
-    np.testing.assert_array_equal(fn(key), jax.jit(draw)(key))
-    assert loops_of(graphs[-1]) == [1]
+    fn, graphs = with_plan(draw, Plan(chunk_above=2**30, chunk_to=2**16 + 2**8))
+    jax.eval_shape(fn, key)
+    [loop] = [node for node in graphs[-1].nodes if node.name == "loop"]
+    [last] = jax.jit(partial(evaluate, loop.bodies[0]))(2**17 - 1, key)
+    position = np.uint32(divmod(2**25 * (2**8 + 1) - 1, 2**32))
+    first, second = threefry2x32_p.bind(*jax.random.key_data(key), *position)
+    assert last.item() == (first ^ second).item()
 
 
 @pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])

@@ -74,6 +74,7 @@ def test_it_is_called_like_the_step_and_donates_like_it(result):
 def test_it_explains_itself_and_the_new_profile_has_the_users_lines_and_scopes(result):
     assert f"within the budget of {tpumem.size(BUDGET)}" in repr(result)
     assert "the FLOPs" in repr(result)
+    assert "`logits = x @ w`" in repr(result)
     assert "<img" in result._repr_html_()
     products = [op for op in result.profile.ops if op.scope.endswith("dot_general") and op.inside]
     assert {op.source.text for op in products} <= {"logits = x @ w"} != set()

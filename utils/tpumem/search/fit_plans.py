@@ -43,7 +43,10 @@ class Trial:
     @property
     def bytes(self) -> float:
         """Infinite where the compiler gave up before it assigned buffers."""
-        return (self.profile.needed_bytes or 0) if self.profile.hlo_proto else math.inf
+        if not self.profile.hlo_proto:
+            return math.inf
+        refused = (self.profile.capacity_bytes or 0) + 1 if self.profile.out_of_memory else 0
+        return max(self.profile.needed_bytes or 0, refused)  # its refusal has the last word
 
     @cached_property
     def seconds(self) -> float:

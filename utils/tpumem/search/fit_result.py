@@ -117,19 +117,15 @@ def _place(origin: Origin) -> str:
 def _chunks(trial: Trial) -> Iterator[str]:
     loops = Counter[str]()
     for each in chunkings(trial.graph):
+        place = _place(each.region.graph.producers[each.seed].origin)
+        values = f"of shape {list(each.seed.shape)} at {place}"
         if each.is_whole_step:
-            has_sums = any(map(each.sums, each.loops))
-            yield (
-                f"The whole step runs in {each.trips} chunks of an axis of length "
-                f"{each.seed.shape[each.cut.axis]:,}"
-                f"{', and their sums are added in float32' if has_sums else ''}."
-            )
+            sums = ", and adds their sums in float32" if any(map(each.sums, each.loops)) else ""
+            axis = f"axis {each.cut.axis} of the value {values}"
+            yield f"The whole step runs in {each.trips} chunks, along {axis}{sums}."
         else:
-            place = _place(each.region.graph.producers[each.seed].origin)
             how = f"in {each.trips} chunks along axis {each.cut.axis}"
-            loops[f"Values of shape {list(each.seed.shape)} at {place} are made {how}"] += len(
-                each.loops
-            )
+            loops[f"Values {values} are made {how}"] += len(each.loops)
     yield from (f"{text}, in {counted(n, 'loop')}." for text, n in loops.items())
 
 
