@@ -394,7 +394,7 @@ def nearest_neighbours(by_hand, small):
 STEPS = {
     "Unrolled transformer (Linen)": unrolled_transformer,
     "Scanned transformer": scanned_transformer,
-    "Hugging Face's Flax GPT-2": hugging_face_gpt2,
+    "Hugging Face's Flax GPT-2, 4 layers": hugging_face_gpt2,
     "MLP-Mixer with dropout (NNX)": nnx_mixer,
     "Contrastive towers (Equinox)": equinox_two_towers,
     "ResNet with BatchNorm": resnet,
