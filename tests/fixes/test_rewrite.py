@@ -306,7 +306,8 @@ def test_random_bits_count_on_past_32_bits():
     """The whole array would not fit the machine, so this runs the last trip alone."""
 
     def draw(key):
-        return jax.random.bits(key, (2**17, 2**8, 2**8 + 1))[:, -1, -1]
+        shape = (2**17, 2**8, 2**8 + 1)
+        return lax.slice(jax.random.bits(key, shape), (0, 2**8 - 1, 2**8), shape)
 
     key = jax.random.key(1)
     fn, graphs = with_plan(draw, Plan(chunk_above=2**30, chunk_to=2**16 + 2**8))
@@ -423,7 +424,9 @@ def test_the_gradient_of_a_shard_map_with_a_key_for_each_device(plan):
         return lax.pmean((wide * kept).mean(), "data")
 
     arguments = normal(0, D, 4 * D), normal(1, 16, S, D), jax.random.key(2)
-    assert loops_of(same_results(jax.value_and_grad(loss), plan, *arguments)) == [1]
+    graph = same_results(jax.value_and_grad(loss), plan, *arguments)
+    if jax.__version_info__ >= (0, 8):  # under 0.7 the two shard_maps are not merged
+        assert loops_of(graph) == [1]
 
 
 def sharded_step(kind):
