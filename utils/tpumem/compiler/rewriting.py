@@ -20,7 +20,7 @@ from jax.extend import source_info_util
 from jax.extend.core.primitives import convert_element_type_p
 
 from tpumem.compiler import jax_internals
-from tpumem.compiler.steps import ARRAY_TYPES, JIT_TYPE, function_name, is_jax_value, on_a_copy
+from tpumem.compiler.steps import ARRAY_TYPES, JIT_TYPE, function_name, on_a_copy, traces_every_leaf
 from tpumem.fixes.rewrite import graph as graphs
 from tpumem.fixes.rewrite import jaxprs
 from tpumem.fixes.rewrite.graph import Graph
@@ -137,8 +137,7 @@ def _rewritten_function(step: Callable[..., Any], change: Change) -> Callable[..
             if nnx not in jits:  # Flax knows how to put the updates back into its modules
                 jits[nnx] = rewritten(nnx.jit(step), change)
             return jits[nnx], args, kwargs
-        leaves = jax.tree.leaves((args, kwargs))
-        traces_numbers = not hasattr(step, "lower") and all(map(is_jax_value, leaves))
+        traces_numbers = traces_every_leaf(step, jax.tree.leaves((args, kwargs)))
         args, kwargs = _hide((args, kwargs), traces_numbers)
         if (key := jax.tree.structure((args, kwargs))) not in jits:
             jits[key] = rewritten(_as_jit(step, args, kwargs), change)

@@ -105,8 +105,7 @@ def as_pure(
     """
     tree: Any
     leaves, tree = jax.tree.flatten((args, kwargs))
-    # Python numbers are traced where a bare `jax.jit` would do. Any other jit decides for itself.
-    is_plain = not hasattr(fn, "lower") and all(map(is_jax_value, leaves))
+    is_plain = traces_every_leaf(fn, leaves)
     is_traced = [is_plain or isinstance(leaf, ARRAY_TYPES) for leaf in leaves]
 
     def keep_traced(arguments: Any) -> Any:
@@ -127,11 +126,16 @@ def as_pure(
         after = jax.tree.leaves((args, kwargs, stored))
         changed = [x for x in after if isinstance(x, jax.core.Tracer) and id(x) not in known]
         return jax.tree.map(
-            lambda x: x if is_jax_value(x) else None, (result, changed) if changed else result
+            lambda x: x if _is_jax_value(x) else None, (result, changed) if changed else result
         )
 
     pure.__name__ = function_name(fn)
     return pure, keep_traced
+
+
+def traces_every_leaf(fn: Callable[..., Any], leaves: list[Any]) -> bool:
+    """Python numbers are traced where a bare `jax.jit` would do. Another jit decides for itself."""
+    return not hasattr(fn, "lower") and all(map(_is_jax_value, leaves))
 
 
 def on_a_copy(fn: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
@@ -145,7 +149,7 @@ def on_a_copy(fn: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any
     return types.MethodType(fn.__func__, owner), vars(owner)
 
 
-def is_jax_value(leaf: Any) -> bool:
+def _is_jax_value(leaf: Any) -> bool:
     return isinstance(leaf, ARRAY_TYPES + _SCALAR_TYPES)
 
 

@@ -80,13 +80,13 @@ def plan_loops(region: Region) -> list[Loop] | None:
             if any(x is value and p != part for x, p in wanted):
                 stored.add(value)
 
-    loops, work = [], 0
+    loops, work, most = [], 0, _MOST_REPEATS * sum(map(_weight, members))
     for number in sorted(set(region.loops.values()), reverse=True):
         results = [v for v in parts if v in stored and region.loops[graph.producers[v]] == number]
         if results:
             loops.append(Loop(_nodes_for(region, number, results, stored), results))
             work += sum(_weight(node) for node in loops[-1].nodes if node in members)
-            if work > _MOST_REPEATS * sum(map(_weight, members)):
+            if work > most:
                 return None
     return loops[::-1]
 
