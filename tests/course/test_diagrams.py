@@ -6,11 +6,14 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from tests.course.saved import LESSONS, read, written
 from tpucourse import diagrams
 
-pytestmark = pytest.mark.parametrize("name", ["chip", "gpt", "all_reduce", "splits", "loops"])
+ARGUMENTS = {"budget": ({"state": 11e9, "gradients": 4e9, "inputs": 4e9}, 30e9)}
+NAMES = "chip gpt all_reduce splits loops block trades scores shardings budget"
+
+pytestmark = pytest.mark.parametrize("name", NAMES.split())
 
 
 def test_its_words_are_on_opaque_paper_and_clear_of_each_other(name):
-    figure = getattr(diagrams, name)()
+    figure = getattr(diagrams, name)(*ARGUMENTS.get(name, ()))
     FigureCanvasAgg(figure).draw()
     assert figure.get_facecolor() == (1, 1, 1, 1)
     texts = [text for text in figure.axes[0].texts if text.get_text()]
@@ -21,4 +24,4 @@ def test_its_words_are_on_opaque_paper_and_clear_of_each_other(name):
 
 
 def test_a_lesson_shows_it(name):
-    assert any(f"diagrams.{name}()" in written(read("lessons", n), "code") for n in LESSONS)
+    assert any(f"diagrams.{name}(" in written(read("lessons", n), "code") for n in LESSONS)

@@ -1,6 +1,7 @@
 """What every lesson must have, read from the saved notebooks."""
 
 import re
+from itertools import starmap
 from pathlib import Path
 
 import pytest
@@ -84,12 +85,15 @@ def test_each_exercise_has_a_stub_a_check_and_hints(lesson):
     assert code.endswith(f"progress({int(lesson[:2])})")
 
 
+def spoken(what, most):
+    if what in ("FLOPs", "cost"):
+        return f"{most:.2f}× the {what}"
+    return " ".join([size(most), {"peak": "at the peak", "saved": "saved"}.get(what, f"of {what}")])
+
+
 def test_the_text_states_the_budgets_and_sizes_that_are_judged(lesson):
     def words(task, platform):
-        budgets = task.budgets(platform).items()
-        return " and ".join(
-            f"{size(n)} {'at the' if w == 'peak' else 'of'} {w}" for w, n in budgets
-        )
+        return " and ".join(starmap(spoken, task.budgets(platform).items()))
 
     def statement(task):
         tpu, cpu = words(task, "tpu"), words(task, "cpu")

@@ -13,15 +13,11 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tpucourse.models import llama
-from tpucourse.models.llama import LLAMA_3B, LLAMA_8B, TOY, Llama
+from tpucourse.models.llama import LLAMA_3B, LLAMA_8B, TOY, Llama, described
 from tpucourse.models.meshes import cpu_mesh
 
 TEXT = (np.arange(0, 64, 4)[:, None] + np.arange(13)) % TOY.vocab
 TOKENS, TARGETS = TEXT[:, :-1], TEXT[:, 1:]
-
-
-def described(config):
-    return nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0)))
 
 
 def count(tree):

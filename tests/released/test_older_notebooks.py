@@ -35,7 +35,7 @@ def graded(folder, *lines, **notebooks):
     return grade(COURSE, folder / "in", folder / "out", **options)
 
 
-@pytest.mark.parametrize("lesson", exercises.by_lesson())
+@pytest.mark.parametrize("lesson", [path.stem for path in (CLASS / "in/s01").iterdir()])
 def test_its_lesson_is_known_by_its_code_and_its_imports_are_migrated(lesson):
     cells = code_cells((CLASS / f"in/s01/{lesson}.ipynb").read_bytes())
     assert recognize(cells, known().values()).name == lesson

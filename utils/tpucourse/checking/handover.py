@@ -11,6 +11,7 @@ import struct
 import sysconfig
 import threading
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import combinations
@@ -55,6 +56,7 @@ _FRAMES = "jax_traceback_in_locations_limit"
 # Ops that only move values about. Which of them JAX emits depends on the sizes.
 _MOVES = re.compile(
     "broadcast_in_dim|concatenate|constant|convert|iota|pad|reshape|slice|transpose"
+    "|all_gather|reduce_scatter|partition_id|remainder"  # the last two are `axis_index`
 )
 
 
@@ -153,11 +155,12 @@ def _export(
             raise _Wrong(f"It returns `{found[:200]}`, and should return `{wanted}`.")
         return result
 
-    @jax.jit
-    def flat(*args: Any) -> list[Any]:
-        return jax.tree.leaves(task.wrap(like_the_reference)(*args))
+    arguments, tree = jax.tree.flatten(task.arguments(mesh.abstract_mesh, **sizes))
 
-    arguments = task.arguments(mesh.abstract_mesh, **sizes)
+    @jax.jit
+    def flat(*leaves: Any) -> list[Any]:  # an exported program cannot hold a module's structure
+        return jax.tree.leaves(task.wrap(like_the_reference)(*jax.tree.unflatten(tree, leaves)))
+
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         donated = _donated(flat.trace(*arguments))
         # One platform only: the judge runs on the CPU the program that a TPU would get.
@@ -189,9 +192,10 @@ def size_written_in(
 ) -> int | None:
     """A constant of both programs that looks as if it should have shrunk with `sizes`.
 
-    That is a product of full lengths of which one was shortened, or a core's share of it.
+    That is a product of full lengths of which one was shortened, or a core's share of it. Any
+    program may hold a 1 or a 2.
     """
-    in_both = _constants(large) & _constants(small)
+    in_both = (_constants(large) & _constants(small)) - {1, 2}
     for count in range(1, len(task.large) + 1):
         for axes in combinations(task.large, count):
             full, shortened = (math.prod(s[axis] for axis in axes) for s in (task.large, sizes))
@@ -211,7 +215,8 @@ def _export_small(
     traced, errors = [], []
     for sizes in task.sizes_to_run:
         try:
-            small = _export_at_other_sizes(task, answer, mesh, sizes)
+            with warnings.catch_warnings(action="ignore"):  # they would be about the small sizes
+                small = _export_at_other_sizes(task, answer, mesh, sizes)
         except Exception as error:
             errors.append(f"at {spelled(sizes)} it raises {_describe(error)}")
             continue

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpucourse.checking.handover import Handover
+from tpucourse.checking.handover import Handover, hand_over
 from tpucourse.exercises.definition import Sizes, Task
 from tpucourse.models.meshes import cpu_mesh
 from tpumem.compiler import meshes
@@ -83,29 +83,38 @@ def open_programs(task: Task, handover: Handover) -> tuple[Program, Program]:
 
 def compile_program(task: Task, program: Program, machine: str) -> Profile:
     mesh = meshes.mesh(machine, **task.axes)
-    leaves, tree = jax.tree.flatten(task.arguments(mesh, **program.sizes))
+    leaves = jax.tree.leaves(task.arguments(mesh, **program.sizes))
 
     def your_answer(*leaves: Any) -> Any:
-        return program.exported.call(*jax.tree.unflatten(tree, leaves))
+        return program.exported.call(*leaves)
 
     with _blaming_the_answer():
         jitted = jax.jit(your_answer, donate_argnums=program.donated)
         return profile(jitted, *leaves, cycles=False, timeout=COMPILE_SECONDS)
 
 
+def compile_reference(task: Task, machine: str) -> Profile:
+    """By the same route as an answer, so that the reference's own figures are exactly 1×."""
+    return compile_program(task, open_programs(task, hand_over(task, task.reference))[0], machine)
+
+
 def _inputs(task: Task, mesh: Any, sizes: Sizes, seed: int) -> Any:
     rng = np.random.default_rng(seed)
 
-    def draw(leaf: Any) -> jax.Array:
+    def draw(leaf: Any) -> np.ndarray:
         if np.issubdtype(leaf.dtype, np.integer):
             values = rng.integers(task.integers_below(sizes), size=leaf.shape)
         elif leaf.dtype == bool:
             values = rng.random(leaf.shape) < 0.7
         else:
             values = 0.3 * rng.standard_normal(leaf.shape, np.float32)
+        return np.asarray(values)
+
+    def place(values: np.ndarray, leaf: Any) -> jax.Array:
         return jax.device_put(np.asarray(values, leaf.dtype), leaf.sharding)
 
-    return jax.tree.map(draw, task.arguments(mesh, **sizes))
+    arguments = task.arguments(mesh, **sizes)
+    return jax.tree.map(place, task.prepare(*jax.tree.map(draw, arguments)), arguments)
 
 
 def _run(task: Task, fn: Callable[..., Any], sizes: Sizes, seed: int) -> list[np.ndarray]:
@@ -123,7 +132,7 @@ def run_program(task: Task, program: Program, seed: int) -> list[tuple[np.ndarra
         _right_results.clear()
         _right_results[key] = _run(task, task.wrap(task.reference), program.sizes, seed)
     with _blaming_the_answer():
-        got = _run(task, program.exported.call, program.sizes, seed)
+        got = _run(task, lambda *a: program.exported.call(*jax.tree.leaves(a)), program.sizes, seed)
         pairs = zip(got, _right_results[key], strict=True)
         return [(np.asarray(a, np.float64), np.asarray(b, np.float64)) for a, b in pairs]
 

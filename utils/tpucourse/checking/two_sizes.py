@@ -31,15 +31,15 @@ def _flops(jaxpr: Any) -> int:
     return total
 
 
-def _share_of_products(task: Task, program: Program, compiled: Profile) -> float:
-    """A core's matrix FLOPs, as a share of what the reference gives it to do."""
+def share_of_products(task: Task, program: Program, compiled: Profile) -> float:
+    """A core's matrix FLOPs, as a share of what the reference, as written, gives it to do."""
     mesh = cpu_mesh(**task.axes)
     arguments = task.arguments(mesh, **program.sizes)
     is_replicated = all(each.sharding.is_fully_replicated for each in jax.tree.leaves(arguments))
     cores = 1 if is_replicated else mesh.size
     with jax.set_mesh(mesh):
         whole = _flops(jax.make_jaxpr(task.wrap(task.reference))(*arguments).jaxpr)
-    return min(1, cost(compiled).flops * cores / whole) if whole else 1
+    return cost(compiled).flops * cores / whole if whole else 1
 
 
 def share_of_work(
@@ -54,9 +54,9 @@ def share_of_work(
     uncounted = any(op.opcode == "while" and op.trips is None for op in compiled.ops)
     if uncounted or not task.needs_products:
         return 1
-    if (share := _share_of_products(task, large, compiled)) >= NEARLY_ALL:
+    if (share := share_of_products(task, large, compiled)) >= NEARLY_ALL:
         return 1
-    when_small = _share_of_products(task, small, compile_program(task, small, machine))
+    when_small = min(1, share_of_products(task, small, compile_program(task, small, machine)))
     return share / when_small if when_small > share else 1
 
 

@@ -16,9 +16,11 @@ STATUSES: tuple[Status, ...] = get_args(Status)
 
 @dataclass(frozen=True)
 class Spending:
-    """How much a program takes of one of its budgets, in bytes."""
+    """How much a program takes of one of its budgets."""
 
-    what: str  # "temporaries", "peak", "traffic", or the "all-gathers" among that
+    # In bytes: "temporaries", "peak", "saved", "traffic", or the "all-gathers" among that.
+    # As a multiple of the reference's: "FLOPs" or "cost".
+    what: str
     taken: float
     budget: float
 
@@ -27,6 +29,8 @@ class Spending:
         return self.taken > self.budget
 
     def __str__(self) -> str:
+        if self.what in ("FLOPs", "cost"):
+            return f"{self.what} {self.taken:.3f}× the original's, budget {self.budget:.2f}×"
         return f"{self.what} {size(self.taken)}, budget {size(self.budget)}"
 
 
@@ -39,6 +43,7 @@ class Verdict:
     profile: Profile | None = None
     memory: Spending | None = None  # for the picture of `profile`
     doubt: str = ""  # for the instructor
+    cost: float | None = None  # of a correct answer to a task that ranks the class
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,9 +86,15 @@ class Task(Exercise):
     wrap: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda fn: fn
     outputs: Sequence[str]  # what to call each leaf of the program's result
     integers_below: Callable[[Sizes], int] = lambda sizes: sizes["vocab"]  # for integer inputs
+    prepare: Callable[..., tuple[Any, ...]] = lambda *inputs: inputs  # where not any values will do
     memory: Callable[[Sizes], int] | None = None  # the budget for temporaries, in bytes
     peak: Callable[[Sizes], int] | None = None  # for the whole peak, arguments included
     traffic: Callable[[Sizes], int] | None = None  # for bytes in collectives
+    # For what JAX saves for the backward pass, before any compiler. See `marking_what_is_saved`.
+    saved: Callable[[Sizes], int] | None = None
+    flops: float | None = None  # for matrix FLOPs, as a multiple of the reference's
+    cost: float | None = None  # for `Cost.roofline`, likewise
+    ranked_on: str = ""  # the one machine that judges it, so that answers' costs can be compared
     on_cpu: Mapping[str, int] | None = None  # its budgets in their place, named as in a `Spending`
     # The CPU's compiler pads nothing. So there, what these ops make is held to the budget for
     # temporaries as a TPU would store it, in tiles and with its last axis fastest.
@@ -101,11 +112,18 @@ class Task(Exercise):
     def sizes_to_run(self) -> list[Sizes]:
         return [{**self.large, **shortened} for shortened in self.small]
 
-    def budgets(self, platform: str) -> dict[str, int]:
+    def budgets(self, platform: str) -> dict[str, float]:
         if platform == "cpu" and self.on_cpu:
             return dict(self.on_cpu)
-        rules = {"temporaries": self.memory, "peak": self.peak, "traffic": self.traffic}
-        return {what: rule(self.large) for what, rule in rules.items() if rule}
+        rules = {
+            "temporaries": self.memory,
+            "peak": self.peak,
+            "saved": self.saved,
+            "traffic": self.traffic,
+        }
+        in_bytes = {what: rule(self.large) for what, rule in rules.items() if rule}
+        ratios = {"FLOPs": self.flops, "cost": self.cost}
+        return {**in_bytes, **{what: most for what, most in ratios.items() if most}}
 
 
 def spelled(sizes: Sizes) -> str:

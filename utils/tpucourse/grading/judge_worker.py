@@ -19,7 +19,8 @@ def work(job: Any, report: Report) -> None:
         report(step=key)
         verdict = judge(exercise, handover, job["variant"], job["seed"])
         found = {"status": verdict.status, "message": verdict.message, "doubt": verdict.doubt}
-        report(key=key, picture=verdict_picture(verdict), **found)  # a picture, never HTML
+        picture = verdict_picture(verdict)  # and never HTML
+        report(key=key, picture=picture, cost=verdict.cost, **found)
         if verdict.status == "correct":
             passed.add(exercise.id)
 

@@ -60,7 +60,9 @@ class Mark:
             if before["status"] == "correct" and TPU_COMPILER.search(before["message"]):
                 found = if_it_passed_on_a_tpu(found)
             if found.status == "not graded":
-                self.findings[name] = Finding(before["status"], before["message"])
+                self.findings[name] = Finding(
+                    before["status"], before["message"], cost=before.get("cost")
+                )
                 kept.append(name)
         if kept:
             self.doubts.append(
@@ -96,6 +98,12 @@ class Mark:
             return 0
         shares = {"correct": 1, "over budget": self.assignment.over_budget}
         return self.assignment.points[exercise] * shares.get(self.findings[exercise].status, 0)
+
+    @property
+    def cost(self) -> float | None:
+        """The least of its ranked answers', to as many digits as the student was shown."""
+        costs = [found.cost for found in self.findings.values() if found.cost is not None]
+        return round(min(costs), 3) if costs and self.counts else None
 
     @property
     def penalty(self) -> float:

@@ -21,7 +21,7 @@ from tpucourse.build import stored
 from tpucourse.build.assignments import Assignment
 from tpucourse.build.roster import Student
 from tpucourse.build.spreadsheets import csv_text
-from tpucourse.exercises.definition import STATUSES, Verdict
+from tpucourse.exercises.definition import STATUSES, Task, Verdict
 from tpucourse.grading.marks import OVERRIDES_TEMPLATE, WHOLE_LESSON, Mark
 from tpucourse.grading.runner import Finding
 from tpucourse.notebook.verdicts import verdict_html, with_code
@@ -54,6 +54,7 @@ def _row(mark: Mark) -> dict[str, Any] | None:
         **{name: getattr(mark, name) for name in ("file", "late", "remarks", "doubts", "digest")},
         "exercises": {
             name: {"score": mark.earned(name), "status": found.status, "message": found.message}
+            | ({} if found.cost is None else {"cost": found.cost})
             for name, found in mark.findings.items()
             if found.status != "not graded"  # and overridden
         },
@@ -168,6 +169,12 @@ def _is_overridden(mark: Mark, exercise: str) -> bool:
     return exercise in mark.overrides or (WHOLE_LESSON in mark.overrides and not has_passed)
 
 
+def _ranking(marks: list[Mark]) -> list[tuple[int, Mark]]:
+    """Each mark that has a cost, with its place. Equal costs share one."""
+    costs = sorted((mark.cost, i) for i, mark in enumerate(marks) if mark.cost is not None)
+    return [(1 + sum(other < cost for other, _ in costs), marks[i]) for cost, i in costs]
+
+
 def _lesson_summary(assignment: Assignment, marks: list[Mark]) -> dict[str, Any]:
     marks = [mark for mark in marks if mark.assignment == assignment]
     counted = [mark for mark in marks if mark.counts]
@@ -187,6 +194,8 @@ def _lesson_summary(assignment: Assignment, marks: list[Mark]) -> dict[str, Any]
         "states": Counter(mark.status for mark in marks).most_common(),
         "columns": [name for name in _COLUMNS if name in columns],
         "exercises": exercises,
+        "ranking": _ranking(marks),
+        "to_beat": next((e for e in assignment.exercises if isinstance(e, Task) and e.cost), None),
     }
 
 

@@ -36,6 +36,7 @@ class Finding:
     message: str
     picture: str = ""  # the answer's memory curve, a PNG in base64
     doubt: str = ""  # for the instructor
+    cost: float | None = None  # as in a Verdict
 
 
 def best(findings: Sequence[Finding]) -> Finding:
@@ -97,7 +98,8 @@ def _finding(event: Event) -> Finding | None:
     if event.get("status") not in STATUSES or not all(isinstance(t, str) for t in texts):
         return None
     picture = event["picture"] if re.fullmatch(r"[A-Za-z0-9+/=]*", event["picture"]) else ""
-    return Finding(event["status"], event["message"][:2000], picture, event["doubt"][:500])
+    cost = event["cost"] if isinstance(event.get("cost"), float) else None
+    return Finding(event["status"], event["message"][:2000], picture, event["doubt"][:500], cost)
 
 
 def _errors(outcome: Outcome) -> list[list[Any]]:

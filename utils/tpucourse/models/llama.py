@@ -115,8 +115,6 @@ class Block(nnx.Module):
 
 
 class Llama(nnx.Module):
-    """`nnx.eval_shape(lambda: Llama(LLAMA_8B, nnx.Rngs(0)))` describes one, and takes no memory."""
-
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
         self.config = config
         self.embed = nnx.Embed(
@@ -150,6 +148,11 @@ class Llama(nnx.Module):
             x = self.embed(tokens).astype(self.config.dtype)
         x, _ = jax.lax.scan(lambda x, block: (layer(x, block), None), x, self.blocks)
         return self.norm(x)
+
+
+def described(config: Config) -> Llama:
+    """A Llama with shapes in the place of its arrays. It takes no memory."""
+    return nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0)))
 
 
 def loss(model: Llama, tokens: Array, targets: Array, **options: Any) -> Array:

@@ -25,6 +25,11 @@ def machine() -> str:
     return machines()[0]
 
 
+def large_machine() -> str:
+    """Likewise for part two, whose steps a v3's compiler would rematerialize to no avail."""
+    return "v5p-16" if machine() == TPU else STAND_IN
+
+
 def tpu_mesh(device: str = TPU) -> Mesh:
     """The mesh of the course's `machine()`, or of another that is named."""
     return meshes.mesh(machine() if device == TPU else device, **AXES)

@@ -1,12 +1,14 @@
 """The lessons' diagrams. Each is on white paper of its own, so it reads in a dark theme too."""
 
-from itertools import pairwise
+from collections.abc import Mapping
+from itertools import pairwise, product
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.patches import FancyArrowPatch, Rectangle
 
 from tpucourse.notebook.explorers import sheet, write
+from tpumem.model import size
 from tpumem.views.palette import (
     BLUE,
     DARK_GREY,
@@ -220,4 +222,143 @@ def loops() -> Any:
         "Time runs to the right. F2 and B2 are the forward and backward pass of example 2.\n"
         "An orange bar is one example's logits, for as long as they are live.",
     )
+    return axes.figure
+
+
+def _chain(axes: Axes, y: float, parts: list[tuple[str, str]], widths: list[str]) -> None:
+    """Boxes in a row, with the width of what passes along each arrow."""
+    for i, width in enumerate(widths):
+        x = 0.15 + 1.35 * i
+        _arrow(axes, (x, y), (x + 0.5, y))
+        _note(axes, x + 0.25, y - 0.45, width, color=DARK_RED, va="bottom")
+        axes.plot([x + 0.25] * 2, [y - 0.42, y - 0.07], color=GREY, linewidth=0.8, ls=":")
+    for i, (name, fill) in enumerate(parts):
+        _box(axes, (0.65 + 1.35 * i, y - 0.3), (0.85, 0.6), name, fill)
+
+
+def block() -> Any:
+    """The two halves of a Llama's block, with the values that each step makes for one token."""
+    axes = sheet(4.15)
+    _heading(axes, 0.2, "One block: first attention")
+    attention = [
+        ("norm", PALE_GREY),
+        ("query\nkey\nvalue", PALE_BLUE),
+        ("softmax\nof q · k", PALE_GREY),
+        ("mix of\nthe values", PALE_GREY),
+        ("out", PALE_BLUE),
+    ]
+    made = ["q: hidden\nk, v: narrow", "scores:\nheads × sequence", "hidden", "hidden"]
+    _chain(axes, 1.3, attention, ["hidden", "hidden", *made])
+    _heading(axes, 2.05, "and then the MLP")
+    mlp = [("norm", PALE_GREY), ("gate\nup", PALE_BLUE), ("silu(gate)\n× up", PALE_GREY)]
+    _chain(
+        axes, 3.0, [*mlp, ("down", PALE_BLUE)], ["hidden", "hidden", "mlp, twice", "mlp", "hidden"]
+    )
+    _note(
+        axes,
+        3.8,
+        3.78,
+        "Each name in a blue box is a matrix of weights. In red: the values made for a token.\n"
+        "narrow = hidden / heads × kv_heads. Each half adds its result to its input.",
+    )
+    return axes.figure
+
+
+def trades() -> Any:
+    """Saved activations through one step: all kept, and under each of three trades."""
+    axes = sheet(4.35)
+    hill = [1, 2, 3, 4, 4, 3, 2, 1]
+    rows: list[tuple[str, str, list[Point]]] = [  # each stretch is (on the device, on the host)
+        ("Keep it all", "", [(n, 0.0) for n in hill]),
+        ("Recompute", "costs FLOPs", [(1 + 0.2 * (n - 1), 0.0) for n in hill]),
+        ("Accumulate", "costs a second gradient", [(n / 2, 0.0) for n in hill * 2]),
+        ("Offload", "costs transfers", [(1, n - 1) for n in hill]),
+    ]
+    for row, (name, price, heights) in enumerate(rows):
+        floor, width = 0.95 + 0.92 * row, 4.8 / len(heights)
+        _heading(axes, floor - 0.35, name)
+        write(axes, 0.15, floor - 0.13, price, size=9, color=DARK_GREY)
+        for i, (held, away) in enumerate(heights):
+            x, fill = 2.5 + width * i, ORANGE if i % 8 < 4 else SKY
+            _box(axes, (x, floor - 0.18 * held), (width, 0.18 * held), fill=fill)
+            if away:
+                _box(axes, (x, floor - 0.18 * (held + away)), (width, 0.18 * away), fill="white")
+    _note(axes, 4.9, floor - 0.45, "on the host", backgroundcolor="white")
+    _note(
+        axes,
+        3.8,
+        4.05,
+        "A sketch of the activations that are held, as a step goes through four layers:\n"
+        "forward in orange, and then backward in blue.",
+    )
+    return axes.figure
+
+
+def scores() -> Any:
+    """One head's causal scores: all at once, by blocks of queries, and by tiles."""
+    axes = sheet(3.5)
+    panels = [
+        ("All at once", "sequence × sequence", lambda row, column: True),
+        ("A block of queries", "block × sequence", lambda row, column: row == 3),
+        (
+            "A tile, as in flash attention",
+            "block × block",
+            lambda row, column: (row, column) == (3, 1),
+        ),
+    ]
+    for panel, (name, live, is_live) in enumerate(panels):
+        left = 0.55 + 2.4 * panel
+        write(axes, left + 0.95, 0.2, name, weight="bold", ha="center")
+        for row, column in product(range(5), repeat=2):
+            fill = ORANGE if is_live(row, column) else PALE_BLUE if column <= row else "white"
+            corner = left + 0.38 * column, 0.62 + 0.38 * row
+            _box(axes, corner, (0.38, 0.38), "×" if column > row else "", fill)
+        _note(axes, left + 0.95, 0.48, "keys")
+        _note(axes, left - 0.14, 1.57, "queries", rotation=90)
+        _note(axes, left + 0.95, 2.72, f"live: {live}", color=DARK_RED)
+    _note(
+        axes,
+        3.8,
+        3.18,
+        "One head's scores. Orange is in memory at one time, and blue is made at another.\n"
+        "A crossed tile is masked, since its keys come after its queries.",
+    )
+    return axes.figure
+
+
+def shardings() -> Any:
+    """What one of four devices holds of the weights, the gradients and Adam's moments."""
+    axes = sheet(3.65)
+    _heading(axes, 0.2, "One device of four holds what is coloured")
+    names = ("weights", "gradients", "Adam's\nmean", "Adam's\nsquare")
+    rows = [
+        ("Data parallel", 4, "all-reduce the gradients"),
+        ("ZeRO-1", 2, "reduce-scatter the gradients,\nall-gather the new weights"),
+        ("FSDP", 0, "for each layer: all-gather its\nweights, going forward and back;\n"
+         "reduce-scatter its gradients"),
+    ]  # fmt: skip
+    for column, name in enumerate(names):
+        _note(axes, 1.85 + 0.95 * column, 0.62, name, color=INK)
+    write(axes, 5.3, 0.62, "What crosses the network", size=9)
+    for row, (name, whole, sent) in enumerate(rows):
+        y = 0.92 + 0.9 * row
+        write(axes, 0.15, y + 0.36, name)
+        write(axes, 5.3, y + 0.36, sent, size=9, color=DARK_GREY)
+        for column, part in product(range(4), repeat=2):
+            fill = (SKY if column < 2 else ORANGE) if column < whole or part == 1 else "white"
+            _box(axes, (1.5 + 0.95 * column, y + 0.18 * part), (0.7, 0.18), fill=fill)
+    return axes.figure
+
+
+def budget(parts: Mapping[str, float], most: float) -> Any:
+    """A budget of `most` bytes as a bar, with what is left once the `parts` have their share."""
+    axes, left = sheet(1.75), 0.2
+    _heading(axes, 0.2, f"One device's {size(most)}, on paper")
+    shares = {**parts, "left for all the rest": most - sum(parts.values())}
+    for i, (name, n_bytes) in enumerate(shares.items()):
+        width = 7.2 * n_bytes / most
+        fill = (SKY, PALE_BLUE, ORANGE)[i % 3] if name in parts else "white"
+        _box(axes, (left, 0.5), (width, 0.6), size(n_bytes), fill)
+        _note(axes, left + width / 2, 1.2, name, color=INK, va="top")
+        left += width
     return axes.figure
