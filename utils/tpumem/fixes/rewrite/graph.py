@@ -68,13 +68,12 @@ class Value:
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
         return replace(self, aval=self.aval.update(shape=shape), constant=None)
 
-    def stacked(self, length: int, replacing: int = 0) -> "Value":
-        """The value with a new first axis, in place of its first `replacing` axes."""
+    def stacked(self, length: int) -> "Value":
+        """The value with a new first axis."""
         sharding = self.aval.sharding
-        spec = sharding.spec.update(partitions=(None, *sharding.spec[replacing:]))
-        shape = (length, *self.shape[replacing:])
-        splits = {i + 1 - replacing: s for i, s in self.splits.items() if i >= replacing}
-        aval = self.aval.update(shape=shape, sharding=sharding.update(spec=spec))
+        spec = sharding.spec.update(partitions=(None, *sharding.spec))
+        splits = {axis + 1: names for axis, names in self.splits.items()}
+        aval = self.aval.update(shape=(length, *self.shape), sharding=sharding.update(spec=spec))
         return Value(aval, splits=splits, mesh=self.mesh)
 
 
@@ -186,6 +185,9 @@ class Graph:
         nodes = [replace(n, bodies=[*map(change, n.bodies)]) if n.bodies else n for n in self.nodes]
         return replace(self, nodes=nodes)
 
+    def replacing(self, new: Mapping[Node, Sequence[Node]]) -> "Graph":
+        return replace(self, nodes=[each for node in self.nodes for each in new.get(node, [node])])
+
     def is_from_input(self, value: Value) -> bool:
         """Whether it is one of the graph's inputs, moved about."""
         while (node := self.producers.get(value)) is not None:
@@ -227,6 +229,13 @@ class Graph:
             else:
                 done[pending.pop()] = None
         return replace(self, nodes=list(done))
+
+
+def leaves_of(nodes: Sequence[Node]) -> list[Value]:
+    """What the nodes read and do not make, apart from constants."""
+    made = {value for node in nodes for value in node.outputs}
+    read = dict.fromkeys(value for node in nodes for value in node.inputs)
+    return [value for value in read if value not in made and value.constant is None]
 
 
 def evaluate(graph: Graph, *arguments: Any) -> list[Any]:
@@ -293,11 +302,8 @@ class Scan:
             sum(len(outer.shape) == len(inner.shape) for outer, inner in pairs)
             for pairs in (inputs, outputs)
         )
-        consts, init, xs = (
-            inputs[: first_x - carries],
-            inputs[first_x - carries : first_x],
-            inputs[first_x:],
-        )
+        first_carry = first_x - carries
+        consts, init, xs = inputs[:first_carry], inputs[first_carry:first_x], inputs[first_x:]
         return cls(node, consts, init, xs, outputs[:carries], outputs[carries:], body.nodes)
 
     @property

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from tpumem.fixes.rewrite.graph import MATMULS, Graph, Node, Scan, Value, barrier, call
+from tpumem.fixes.rewrite.graph import MATMULS, Graph, Node, Scan, Value, barrier, call, leaves_of
 
 Keeps = Callable[[Graph, Value], bool]
 _SCOPE = "rematted_computation"  # as `jax.checkpoint` names it
@@ -64,8 +64,7 @@ def _each_pair(
     for marks in [(a.outputs[0], b.outputs[0]) for a, b in _saving_scans(graph) if b.outputs]:
         pair = [n for n in map(graph.producers.get, marks) if n is not None and n.name == "scan"]
         if len(pair) == 2:  # an earlier change may have taken one apart
-            new = dict(zip(pair, change(graph, *pair), strict=True))
-            graph = replace(graph, nodes=[n for node in graph.nodes for n in new.get(node, [node])])
+            graph = graph.replacing(dict(zip(pair, change(graph, *pair), strict=True)))
     return graph.pruned()
 
 
@@ -291,9 +290,7 @@ def _run_again(graph: Graph, segment: list[Node], keeps: Keeps) -> Graph:
     needed = graph.needed_for(dropped, is_given)
     start = min(graph.positions[reader] for reader in dropped.values())
     earlier, later = graph.nodes[:start], graph.nodes[start:]
-    made = {value for node in needed for value in node.outputs}
-    given = (x for node in needed for x in node.inputs if x not in made and x.constant is None)
-    kept = {x: x.copy() for x in given if x.shape}
+    kept = {x: x.copy() for x in leaves_of(needed) if x.shape}
     # The copies wait for the gradients that come from the segment after, and XLA cannot undo that.
     gradients = {
         x: x.copy()

@@ -9,7 +9,7 @@ import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 import jax.numpy as jnp
@@ -318,9 +318,7 @@ def _with_barriers_split(graph: Graph, members: dict[Node, Slicing]) -> Graph:
         halves[node] = [whole, cut] if whole.inputs else [cut]
         cuts = [part for part in parts if part]
         members[cut] = Slicing(cuts, cuts)
-    if not halves:
-        return graph
-    return replace(graph, nodes=[each for node in graph.nodes for each in halves.get(node, [node])])
+    return graph.replacing(halves) if halves else graph
 
 
 def _between(

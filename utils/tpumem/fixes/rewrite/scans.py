@@ -1,6 +1,5 @@
 """Move ops across the edge of a scan, so that no large value has to be whole to cross it."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from tpumem.fixes.axes import Factors
-from tpumem.fixes.rewrite.graph import Graph, Node, Scan, Value, call, evaluate
+from tpumem.fixes.rewrite.graph import Graph, Node, Scan, Value, call, evaluate, leaves_of
 from tpumem.fixes.rewrite.loops import INDEX, Body
 from tpumem.fixes.rewrite.regions import Cut, follow
 
@@ -19,15 +18,10 @@ def open_scans(graph: Graph, limit: int) -> Graph:
     """A value is large if it has over `limit` elements, once any scan has stacked it."""
     graph = graph.with_bodies(partial(open_scans, limit=limit))
     for change in (_with_results_made_after, _with_operands_made_inside):
-        nodes = (change(graph, n, limit) if n.name == "scan" else [n] for n in graph.nodes)
-        graph = replace(graph, nodes=[node for each in nodes for node in each])
+        graph = graph.replacing(
+            {n: change(graph, n, limit) for n in graph.nodes if n.name == "scan"}
+        )
     return graph.pruned()
-
-
-def _leaves(nodes: Sequence[Node]) -> list[Value]:
-    made = {value for node in nodes for value in node.outputs}
-    read = dict.fromkeys(value for node in nodes for value in node.inputs)
-    return [value for value in read if value not in made and value.constant is None]
 
 
 def _with_results_made_after(graph: Graph, node: Node, limit: int) -> list[Node]:
@@ -47,7 +41,7 @@ def _with_results_made_after(graph: Graph, node: Node, limit: int) -> list[Node]
 
     for y, inner in list(scan.ys):
         needed = body.needed_for([inner], is_given)
-        leaves = _leaves(needed)
+        leaves = leaves_of(needed)
         # What it reads of another scan's results would have to stay stacked too.
         is_smaller = sum(x.size for x in leaves if x not in free) < inner.size
         if needed and is_smaller and any(reader.factors for reader in graph.readers[y]):
@@ -100,7 +94,7 @@ def _constant(graph: Graph, outer: Value, inner: Value, limit: int) -> Graph | N
 
     renamed: dict[Value, Value] = {}
     nodes = [node.copy(renamed) for node in graph.needed_for([outer], is_given)]
-    leaves = _leaves(nodes)
+    leaves = leaves_of(nodes)
     is_cheap = nodes and all(value.size <= limit for value in leaves)
     return Graph(leaves, nodes, [renamed[outer]]) if is_cheap else None
 
@@ -118,7 +112,7 @@ def _slice_of(graph: Graph, outer: Value, inner: Value, limit: int) -> Graph | N
     if (row := body.values.get((outer, cut))) is None:
         return None
     nodes = [*body.nodes, call("row", lambda x: x[0], [row], inner.copy(), body.nodes[-1].origin)]
-    leaves = [value for value in _leaves(nodes) if value is not body.start]
+    leaves = [value for value in leaves_of(nodes) if value is not body.start]
     arguments = set(graph.inputs)  # to read a slice of these where it is needed saves a copy
     if any(value.size >= outer.size and value not in arguments for value in leaves):
         return None

@@ -122,10 +122,7 @@ def merge_shard_maps(graph: Graph) -> Graph:
     maps = [node for node in graph.nodes if node.name == "shard_map" and not node.has_effects]
     for first, second in itertools.combinations(maps, 2):
         if second.origin.is_backward and (merged := _merged(graph, first, second)):
-            nodes = [
-                merged if node is second else node for node in graph.nodes if node is not first
-            ]
-            return merge_shard_maps(replace(graph, nodes=nodes).in_order())
+            return merge_shard_maps(graph.replacing({first: [], second: [merged]}).in_order())
     return graph
 
 
