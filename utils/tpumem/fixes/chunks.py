@@ -299,17 +299,11 @@ class Body:
     jaxpr: Any
     reads: tuple[int, ...]
 
-    def __call__(self, shared: Sequence[Any], slices: Sequence[Any]) -> list[jax.Array]:
-        return jax.core.eval_jaxpr(self.jaxpr, [], *(shared[i] for i in self.reads), *slices)
+    def operands(self, shared: Sequence[Any], slices: Sequence[Any]) -> list[Any]:
+        return [*(shared[i] for i in self.reads), *slices]
 
-    def reached(self, shared: Sequence[bool], slices: Sequence[bool]) -> list[bool]:
-        """Which outputs may depend on the inputs marked True."""
-        marks = [*(shared[i] for i in self.reads), *slices]
-        seen = {var for var, marked in zip(self.jaxpr.invars, marks, strict=True) if marked}
-        for eqn in self.jaxpr.eqns:
-            if seen & _variables(eqn.invars):
-                seen.update(eqn.outvars)
-        return [bool(seen & _variables([var])) for var in self.jaxpr.outvars]
+    def __call__(self, shared: Sequence[Any], slices: Sequence[Any]) -> list[jax.Array]:
+        return jax.core.eval_jaxpr(self.jaxpr, [], *self.operands(shared, slices))
 
 
 def _hoist_closures(traces: dict[int, Any]) -> tuple[dict[int, Body], list[Any]]:
@@ -345,13 +339,13 @@ def _without_constants(closed: Any) -> tuple[Any, list[tuple[Any, Any]]]:
             constants.update(zip(eqn.outvars, map(constants.get, eqn.invars), strict=True))
         else:
             eqns.append(eqn)
-    used = _variables([*jaxpr.outvars, *(var for eqn in eqns for var in eqn.invars)])
+    used = variables([*jaxpr.outvars, *(var for eqn in eqns for var in eqn.invars)])
     constants = {var: x for var, x in constants.items() if var in used}
     plain = jaxpr.replace(constvars=[], invars=[*constants, *jaxpr.invars], eqns=eqns)
     return plain, list(constants.items())
 
 
-def _variables(atoms: Sequence[Any]) -> set[Any]:
+def variables(atoms: Sequence[Any]) -> set[Any]:
     return {atom for atom in atoms if not isinstance(atom, Literal)}
 
 

@@ -6,6 +6,7 @@ for reverse mode, and can be differentiated again.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from tpumem.fixes.axes import inner_jaxprs
-from tpumem.fixes.chunks import is_narrow, widened
+from tpumem.fixes.chunks import is_narrow, variables, widened
 from tpumem.fixes.sharding import varying
 
 _OURS = (str(Path(__file__).with_name(f"{name}.py")) for name in ("unstack", "losses", "softmax"))
@@ -48,6 +49,16 @@ def _is_unknown_jvp(eqn: Any) -> bool:
 
 def is_nonzero(tangent: Any) -> bool:
     return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
+
+
+def live_outputs(jaxpr: Any, wrt: Sequence[bool]) -> set[int]:
+    """The places of the outputs that may have a derivative for the inputs marked True."""
+    reached = {*compress(jaxpr.invars, wrt)}
+    for eqn in jaxpr.eqns:
+        if reached & variables(eqn.invars):
+            reached.update(eqn.outvars)
+    outputs = ((i, var) for i, var in enumerate(jaxpr.outvars) if reached & variables([var]))
+    return {i for i, var in outputs if jnp.issubdtype(var.aval.dtype, jnp.inexact)}
 
 
 def is_one_loss(avals: Sequence[Any]) -> bool:

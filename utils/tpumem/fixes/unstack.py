@@ -271,12 +271,8 @@ def _run_loop(program: Program, differentiable: int, shared: Arrays, batched: Ar
 @partial(_run_loop.defjvp, symbolic_zeros=True)
 def _run_loop_jvp(program: Program, differentiable: int, primals: Any, tangents: Any) -> Any:
     wrt = [[derivatives.is_nonzero(t) for t in group] for group in tangents]
-    reached = [body.reached(*wrt) for body in program.bodies.values()]
-    live = [
-        i
-        for i, output in enumerate(program.outputs[:differentiable])
-        if any(each[i] for each in reached) and jnp.issubdtype(output.aval.dtype, jnp.inexact)
-    ]
+    found = (derivatives.live_outputs(b.jaxpr, b.operands(*wrt)) for b in program.bodies.values())
+    live = sorted(i for i in set[int]().union(*found) if i < differentiable)
     if not live:
         outs, moved = _loop_values(program, *primals), {}
     elif _is_one_loss(program, live) and _devices_agree(program, live[0], primals, wrt):

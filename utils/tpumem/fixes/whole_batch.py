@@ -16,7 +16,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from tpumem.fixes import derivatives
-from tpumem.fixes.chunks import Body, Slicing, updated
+from tpumem.fixes.chunks import Slicing, updated
 from tpumem.fixes.rewrite.chunking import chunk_batch
 from tpumem.fixes.rewrite.graph import Graph, evaluate
 from tpumem.fixes.rewrite.jaxprs import read_body
@@ -77,9 +77,8 @@ def run_cut(whole: WholeBatch, *inputs: Any) -> list[jax.Array]:
 def _run_cut_jvp(whole: WholeBatch, primals: Any, tangents: Any) -> Any:
     marks = [*map(derivatives.is_nonzero, tangents)]
     wrt, avals = tuple(i for i, x in enumerate(marks) if x), whole.jaxpr.out_avals
-    reached = Body(whole.jaxpr.jaxpr, ()).reached([], marks)
-    floats = (i for i, x in enumerate(avals) if jnp.issubdtype(x.dtype, jnp.inexact))
-    live = tuple(i for i in floats if reached[i] and i < whole.differentiable)
+    found_live = derivatives.live_outputs(whole.jaxpr.jaxpr, marks)
+    live = tuple(sorted(i for i in found_live if i < whole.differentiable))
     directions = [tangents[i] for i in wrt]
     if (
         derivatives.is_one_loss([avals[i] for i in live])
