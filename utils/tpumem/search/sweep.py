@@ -28,21 +28,6 @@ if TYPE_CHECKING:
 
 _MEASURES = {"peak_bytes": "peak", "temp_bytes": "temporaries", "needed_bytes": "memory needed"}
 
-_COLUMNS = (
-    "variant",
-    "peak",
-    "temporaries",
-    "fits",
-    "GFLOPs",
-    "moved",
-    "Mcycles",
-    "network",
-    "work",
-    "time",
-    "limit",
-    "results",
-)
-
 
 @dataclass(frozen=True, repr=False)
 class Row:
@@ -99,13 +84,10 @@ class Variant:
 def list_variants(given: Any, grid: Mapping[str, Any] | None, reference: Any) -> list[Variant]:
     """The variants in the order given, but for the reference, which comes first."""
     variants = _named_variants(given) if grid is None else _grid_variants(given, grid)
+    if not isinstance(reference, str | None):
+        variants[:0] = _named_variants({"reference": reference})
     names = [variant.name for variant in variants]
-    if reference is not None and not isinstance(reference, str):
-        variants, names = (
-            [*_named_variants({"reference": reference}), *variants],
-            ["reference", *names],
-        )
-    elif reference is not None:
+    if isinstance(reference, str):
         if reference not in names:
             raise TpumemError(f"reference={reference!r} is not one of {', '.join(names)}")
         variants.insert(0, variants.pop(names.index(reference)))
@@ -237,6 +219,8 @@ def sweep(
     if workers is not None and (not isinstance(workers, int) or workers < 1):
         raise TpumemError(f"workers={workers!r}: it must be a positive whole number")
     backends.prepare()
+    import jax
+
     from tpumem.compiler.compiling import Job
     from tpumem.compiler.lowering import lower
     from tpumem.run.equivalence import Checker
@@ -258,7 +242,7 @@ def sweep(
         row = Row(variant.name, variant.parameters, is_reference=variant is listed[0])
         try:  # on this thread, because tracing reads JAX's thread-local settings
             fn, own_args = variant.program(args)
-            fn = _with_gradient(fn, grad)
+            fn = fn if grad is None else jax.value_and_grad(fn, grad)
             job = Job.of(lower(fn, own_args, {}, device))
         except Exception as error:
             return replace(row, error=_brief(error))
@@ -276,12 +260,6 @@ def sweep(
         stop.set()
         pool.shutdown(cancel_futures=True)
     return Sweep(tuple(row if row.error else _finished(row, compiles[row.name]) for row in rows))
-
-
-def _with_gradient(fn: Callable[..., Any], grad: int | Sequence[int] | None) -> Callable[..., Any]:
-    import jax
-
-    return fn if grad is None else jax.value_and_grad(fn, grad)
 
 
 def _checked(row: Row, checker: Any, *program: Any) -> Row:
@@ -333,27 +311,26 @@ def caption(rows: Sequence[Row]) -> str:
 
 def _cells(row: Row, least_work: float | None) -> dict[str, str]:
     """`least_work` is that of all rows, or `None` where they have times to be ranked by."""
-    cells = dict.fromkeys(_COLUMNS, "") | {"variant": row.name}
     if row.profile is None or row.cost is None:
-        return cells | {"peak": "failed"}
-    cells["peak"] = size(row.profile.peak_bytes or 0)
-    cells["temporaries"] = size(row.profile.temp_bytes or 0)
-    cells["fits"] = {True: "yes", False: "no", None: ""}[row.profile.fits]
-    if least_work is not None:
-        cells["GFLOPs"] = f"{row.cost.flops / 1e9:,.{1 if row.cost.flops >= 1e9 else 3}f}"
-        cells["moved"] = size(row.cost.hbm_bytes)
-        cells["work"] = f"{_work(row) / least_work:.2f}×"
-    if row.cost.collective_bytes:
-        cells["network"] = size(row.cost.collective_bytes)
-    if row.cost.cycles is not None and row.seconds is not None:
-        cells["Mcycles"] = f"{row.cost.cycles / 1e6:.{1 if row.cost.cycles >= 1e6 else 3}f}"
-    if row.seconds is not None:
-        cells["time"], cells["limit"] = duration(row.seconds), row.cost.limit or ""
-    if row.equal is not None:
-        cells["results"] = "reference" if row.is_reference else "equal"
-    if row.equal is False:
-        cells["results"] = f"off by {100 * row.off_by:.2g}%" if row.off_by < 0.1 else "DIFFERENT"
-    return cells
+        return {"variant": row.name, "peak": "failed"}
+    flops, seconds = row.cost.flops, row.seconds
+    cycles = None if seconds is None else row.cost.cycles
+    results = {True: "reference" if row.is_reference else "equal", False: "DIFFERENT", None: ""}
+    is_near = row.equal is False and row.off_by < 0.1
+    return {
+        "variant": row.name,
+        "peak": size(row.profile.peak_bytes or 0),
+        "temporaries": size(row.profile.temp_bytes or 0),
+        "fits": {True: "yes", False: "no", None: ""}[row.profile.fits],
+        "GFLOPs": f"{flops / 1e9:,.{1 if flops >= 1e9 else 3}f}" if least_work else "",
+        "moved": size(row.cost.hbm_bytes) if least_work else "",
+        "Mcycles": "" if cycles is None else f"{cycles / 1e6:.{1 if cycles >= 1e6 else 3}f}",
+        "network": size(row.cost.collective_bytes) if row.cost.collective_bytes else "",
+        "work": f"{_work(row) / least_work:.2f}×" if least_work else "",
+        "time": "" if seconds is None else duration(seconds),
+        "limit": row.cost.limit or "",
+        "results": f"off by {100 * row.off_by:.2g}%" if is_near else results[row.equal],
+    }
 
 
 def _table(rows: Sequence[Row]) -> Table:

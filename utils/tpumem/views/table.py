@@ -13,7 +13,7 @@ from tpumem.model import printable
 
 @dataclass(frozen=True)
 class Table:
-    """Each row maps every column to its cell. A column that no row fills is left out."""
+    """Each row maps columns to its cells. A column that no row fills is left out."""
 
     rows: Sequence[Mapping[str, str]]
     right: Collection[str] = ()  # the columns that align right
@@ -30,8 +30,9 @@ class Table:
     def _tabulate(self, form: str, start: int = 0, **options: Any) -> str:
         if not self.rows:
             return ""
-        columns = [column for column in self.rows[0] if any(row[column] for row in self.rows)]
-        lines = [columns, *([row[column] or self.blank for column in columns] for row in self.rows)]
+        named = dict.fromkeys(column for row in self.rows for column in row)
+        columns = [column for column in named if any(row.get(column) for row in self.rows)]
+        lines = [columns, *([row.get(name) or self.blank for name in columns] for row in self.rows)]
         cells = [list(map(printable, line)) for line in lines[start:]]
         sides = ["right" if column in self.right else "left" for column in columns]
         options |= {"disable_numparse": True, "preserve_whitespace": True}
