@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tpumem.compiler import backends
 from tpumem.compiler.lowering import mesh_of
-from tpumem.compiler.steps import ARRAY_TYPES, as_pure
+from tpumem.compiler.steps import as_pure
 from tpumem.model import TpumemError
 from tpumem.model.device import cpus
 
@@ -82,52 +83,40 @@ def run_on_cpu(
     axes: Axes,
 ) -> Any:
     """`fn(*small)`, with `small` sharded as `args` are, over CPU devices in a mesh of `axes`."""
-    tree: Any
-    large, tree = jax.tree.flatten(args)
-    leaves, small_tree = jax.tree.flatten(small)
-    if tree != small_tree:
+    tree: Any = jax.tree.structure(args)
+    if tree != jax.tree.structure(small):
         raise TpumemError("check must have the same structure as the arguments")
-    moving = [i for i, leaf in enumerate(leaves) if isinstance(leaf, ARRAY_TYPES)]
-    shapes = [
-        jax.ShapeDtypeStruct(
-            leaves[i].shape,
-            jax.dtypes.canonicalize_dtype(leaves[i].dtype, allow_extended_dtype=True),
-            sharding=large[i].sharding if mesh_of(large[i]) else None,
-        )
-        for i in moving
-    ]
-
-    def of_arrays(*arrays: Any) -> Any:
-        placed = dict(zip(moving, arrays, strict=True))
-        given = tree.unflatten([placed.get(i, leaf) for i, leaf in enumerate(leaves)])
-        function, keep_traced = as_pure(fn, given, {})
-        return function(*keep_traced((given, {}))[0])
-
+    function, keep_traced = as_pure(fn, small, {})
+    given, large = (keep_traced((each, {}))[0] for each in (small, args))
+    shapes = jax.tree.map(_sharded_like, given, large)
     # An export forgets its devices, so this works even if `fn` names a `tpumem.mesh`.
-    mesh = next(filter(None, map(mesh_of, large)), None)
+    mesh = next(filter(None, map(mesh_of, jax.tree.leaves(large))), None)
     with jax.set_mesh(mesh) if mesh else nullcontext():
-        exported = export.export(jax.jit(of_arrays), platforms=["cpu"])(*shapes)
+        exported = export.export(jax.jit(function), platforms=["cpu"])(*shapes)
     sizes = dict(axes) or {"devices": exported.nr_devices}
     devices = backends.devices_of(cpus(math.prod(sizes.values())))
     grid = np.array(devices).reshape(*sizes.values())
     on_cpus = Mesh(grid, tuple(sizes), axis_types=mesh.axis_types if mesh else None)
-    arrays = [
-        _put(leaves[i], NamedSharding(on_cpus, getattr(shape.sharding, "spec", PartitionSpec())))
-        for i, shape in zip(moving, shapes, strict=True)
-    ]
+    arrays = jax.tree.map(partial(_put, on_cpus), given, shapes)
     with jax.set_mesh(on_cpus):
         return run(exported.call, arrays)
 
 
+def _sharded_like(leaf: Any, large: Any) -> jax.ShapeDtypeStruct:
+    aval, sharding = jax.typeof(leaf), large.sharding if mesh_of(large) else None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
 def _is_key(leaf: Any) -> bool:
-    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return jnp.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
 
 
 def _plain(leaf: Any) -> np.ndarray:
     return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
 
 
-def _put(leaf: Any, sharding: NamedSharding) -> Any:
+def _put(mesh: Mesh, leaf: Any, shape: jax.ShapeDtypeStruct) -> Any:
+    sharding = NamedSharding(mesh, getattr(shape.sharding, "spec", PartitionSpec()))
     array = jax.device_put(_plain(leaf), sharding)  # through the host: the clients differ
     return (
         jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else array
