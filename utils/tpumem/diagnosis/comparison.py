@@ -32,8 +32,7 @@ class Comparison(Summary):
 
 def compare(before: Profile, after: Profile) -> Comparison:
     """Hold two profiles against each other. `tpumem.plot` draws the result on one scale."""
-    require_profile("compare", before)
-    require_profile("compare", after)
+    require_profile("compare", before, after)
     old, new = ([life.buffer for life in Evidence(p).at_peak] for p in (before, after))
     gap = missing_list(before, after)
     # The text of a line stays the same when an edit moves it.

@@ -59,8 +59,8 @@ def _named(label: str, names: dict[Role, str], most: int | None = None) -> Role 
     return None
 
 
-def _sizes(dims: Sequence[int]) -> tuple[int, ...]:
-    """What a transpose or a cast leaves unchanged."""
+def long_dims(dims: Sequence[int]) -> tuple[int, ...]:
+    """What XLA leaves unchanged as it reorders axes, and drops those of length 1."""
     return tuple(sorted(n for n in dims if n > 1))
 
 
@@ -116,11 +116,11 @@ class Roles:
 
     def _bytes_by_axis(self, lifetimes: Sequence[Lifetime]) -> Counter[int]:
         """The bytes of temporaries by their first axis. One shaped like an argument counts 0."""
-        like_argument = {_sizes(dims_of(buffer)) for buffer in self._arguments}
+        like_argument = {long_dims(dims_of(buffer)) for buffer in self._arguments}
         found: Counter[int] = Counter()
         for life in lifetimes:
             if life.is_temporary and (dims := slice_dims(life)):
-                is_new = _sizes(life.dims) not in like_argument
+                is_new = long_dims(life.dims) not in like_argument
                 found[dims[0]] += life.bytes if is_new else 0
         return found
 
@@ -197,11 +197,11 @@ class Roles:
         """Of each parameter, and of one layer of those that a loop runs over."""
         whole = [dims_of(buffer) for buffer in self.arguments("parameters")]
         layers = [dims[1:] for dims in whole if len(dims) > 2 and dims[0] in self._trips]
-        return set(map(_sizes, whole + layers)) - {()}
+        return set(map(long_dims, whole + layers)) - {()}
 
     @cached_property
     def _input_sizes(self) -> set[tuple[int, ...]]:
-        return {_sizes(dims_of(buffer)) for buffer in self.arguments("inputs")}
+        return {long_dims(dims_of(buffer)) for buffer in self.arguments("inputs")}
 
     def original(self, life: Lifetime) -> Buffer | None:
         """The argument of which a temporary is only a copy, a cast or a slice."""
@@ -222,7 +222,7 @@ class Roles:
             return self._roles[buffer.op.name]
         if buffer.kind == "constant":
             return "constants"
-        sizes, made = _sizes(life.dims), phase(buffer.op)
+        sizes, made = long_dims(life.dims), phase(buffer.op)
         is_like_weight = sizes in self._weight_sizes
         if buffer.kind == "output":
             # `unstack` takes gradients inside the forward pass, and stacks them there.
@@ -259,14 +259,14 @@ class Roles:
         """As `has_batch`, or its first axes hold the tokens in other groups, such as by expert."""
         tokens, dims = (self.batch or 0) * (self.sequence or 0), slice_dims(life)
         is_regrouped = tokens > 0 and len(dims) > 2 and math.prod(dims[:-1]) % tokens == 0
-        is_weight = _sizes(life.dims) in self._weight_sizes
+        is_weight = long_dims(life.dims) in self._weight_sizes
         return self.has_batch(life) or (is_regrouped and self.is_activation(life) and not is_weight)
 
     def has_batch(self, life: Lifetime) -> bool:
         """Whether it is an activation with an axis of examples, or of all their tokens."""
         if self.batch is None or not self.is_activation(life):
             return False
-        dims, sizes = slice_dims(life), _sizes(life.dims)
+        dims, sizes = slice_dims(life), long_dims(life.dims)
         if sizes in self._weight_sizes and sizes not in self._input_sizes:
             return False
         if self.sequence and self.batch * self.sequence in dims[:1]:

@@ -276,9 +276,9 @@ def _largest_first(buffers: list[Buffer]) -> list[Buffer]:
     return sorted(buffers, key=lambda buffer: -buffer.bytes)
 
 
-def require_profile(caller: str, value: Any) -> None:
-    if not isinstance(value, Profile):
+def require_profile(caller: str, *values: Any) -> None:
+    if wrong := [value for value in values if not isinstance(value, Profile)]:
         raise TpumemError(
-            f"{caller} takes a Profile, not a {type(value).__name__}; "
+            f"{caller} takes a Profile, not a {type(wrong[0]).__name__}; "
             "make one with tpumem.profile or tpumem.load"
         )

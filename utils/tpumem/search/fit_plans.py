@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tpumem.diagnosis.lifetimes import phase
+from tpumem.diagnosis.roles import long_dims
 from tpumem.fixes.rewrite.chunking import chunk_regions, chunk_step
 from tpumem.fixes.rewrite.graph import MATMULS, Graph
 from tpumem.fixes.rewrite.loops import chunkings
@@ -102,11 +103,11 @@ def _read_peak(trial: Trial, weights: set[tuple[int, ...]]) -> _Peak:
         waits = not buffer.op.inside and buffer.end - buffer.start > len(ops) / 8
         if (
             in_chunks
-            and _dims(dims) not in weights
+            and long_dims(dims) not in weights
             and plan.chunk_to / 4 < elements <= 2 * plan.chunk_to
         ):
             kind = _Kind(elements, is_chunk=True)
-        elif _dims(dims) in weights and not is_saved:
+        elif long_dims(dims) in weights and not is_saved:
             like_weights += buffer.bytes * with_gaps
             continue
         elif (dims[:1], elements) in per_trip:
@@ -115,11 +116,6 @@ def _read_peak(trial: Trial, weights: set[tuple[int, ...]]) -> _Peak:
             kind = _Kind(elements, bool(is_saved or waits))
         activations[kind] += buffer.bytes * with_gaps
     return _Peak(plan, activations, like_weights, (profile.peak_bytes or 0) - total)
-
-
-def _dims(shape: Sequence[int]) -> tuple[int, ...]:
-    """XLA reorders the axes of a value, and drops those of length 1."""
-    return tuple(sorted(n for n in shape if n > 1))
 
 
 def _saved_bytes(graph: Graph, limit: float) -> int:
@@ -259,9 +255,11 @@ class Plans:
 
     def _chunks(self) -> list[tuple[int, int]]:
         """Limits that fall in the gaps between the sizes of the values, each with chunk sizes."""
-        results = {_dims(value.shape) for value in self._graph.outputs}
+        results = {long_dims(value.shape) for value in self._graph.outputs}
         made = (v for node in self._graph.walk() if node.factors for v in node.outputs)
-        sizes = sorted({v.size for v in made if _dims(v.shape) not in results} | {0}, reverse=True)
+        sizes = sorted(
+            {v.size for v in made if long_dims(v.shape) not in results} | {0}, reverse=True
+        )
         held = sum(b.bytes for b in self._plain.profile.buffers if b.kind != "temporary")
         room = max(self._budget - held, self._budget / 8) / 4  # in float32 elements
         gaps = [a for a, b in itertools.pairwise(sizes) if a > 1.5 * b and a > room / 16]
@@ -284,7 +282,9 @@ class Plans:
             if part and value in inputs
         }
         shapes = (b.shape for b in self._plain.profile.buffers if b.kind == "argument")
-        return {_dims(shape.dims) for shape in shapes if shape and math.prod(shape.dims) not in cut}
+        return {
+            long_dims(shape.dims) for shape in shapes if shape and math.prod(shape.dims) not in cut
+        }
 
     def _saving(self, plan: Plan, above: int) -> tuple[int, Work]:
         """The bytes that wait for the backward pass, and the work, before any loops are made."""

@@ -1,22 +1,22 @@
 """What `tpumem.fit` returns, and how it explains itself."""
 
-import base64
 import linecache
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, get_args
 
 from tpumem.cost.estimate import cost, memory_name
+from tpumem.diagnosis.changes import total
 from tpumem.diagnosis.findings import rematerialization
 from tpumem.fixes.rewrite.graph import MATMULS, Origin
 from tpumem.fixes.rewrite.loops import chunkings
 from tpumem.model import Profile, Source, Summary, an, counted, listing, printable, size
 from tpumem.model.display import Output, output
-from tpumem.model.profile import Buffer, BufferKind
+from tpumem.model.profile import BufferKind
 from tpumem.search.fit_plans import Trial
 
 _OPTIMIZER_STATE = re.compile(r"opt|\b(mu|nu)\b")
@@ -89,17 +89,13 @@ class Fit(Summary):
 
 @output.register
 def _fit_output(result: Fit) -> Output:
-    from tpumem.views.plots import plot, png
+    from tpumem.views.plots import image_tag, plot
 
     text = output.dispatch(Summary)(result)
     if result.chosen is result.tried[0] or not result.before.hlo_proto:
         return text
     figure = plot(result.before, result.profile, labels=("Before", "After"))
-    picture = base64.b64encode(png(figure)).decode()
-    image = (
-        f'<img src="data:image/png;base64,{picture}" width="730" style="max-width:100%" '
-        'alt="Memory in use through the step, before and after">'
-    )
+    image = image_tag(figure, "Memory in use through the step, before and after")
     return replace(text, html=text.html + image)
 
 
@@ -176,16 +172,10 @@ def _what_remains(profile: Profile) -> Iterator[str]:
         yield from profile.notes
         return
     at_peak, enough = profile.peak_buffers, _MATTERS * (profile.needed_bytes or 0)
-    arguments, outputs, constants, temporaries = (
-        [buffer for buffer in at_peak if buffer.kind == kind] for kind in get_args(BufferKind)
-    )
-    kinds = {
-        "arguments": arguments,
-        "outputs": outputs,
-        "constants": constants,
-        "temporaries": temporaries,
-    }
-    totals = [f"{size(_bytes(found))} of {kind}" for kind, found in kinds.items() if found]
+    kinds = [[buffer for buffer in at_peak if buffer.kind == kind] for kind in get_args(BufferKind)]
+    arguments, outputs, _, temporaries = kinds
+    named = zip(("arguments", "outputs", "constants", "temporaries"), kinds, strict=True)
+    totals = [f"{size(total(found))} of {name}" for name, found in named if found]
     yield f"At its peak it holds {listing(totals)}."
     if temporaries and (largest := temporaries[0]).shape and largest.bytes > enough:
         source = f" at {largest.source.brief}" if largest.source else ""
@@ -194,13 +184,9 @@ def _what_remains(profile: Profile) -> Iterator[str]:
     spare = Counter(buffer.bytes for buffer in arguments if not buffer.donated)
     if (reusable := sum((spare & Counter(b.bytes for b in outputs)).elements())) > enough:
         yield f"If outputs replace arguments, `donate_argnums` would save up to {size(reusable)}."
-    if (state := _bytes(b for b in arguments if _OPTIMIZER_STATE.search(b.label))) > enough:
+    if (state := total(b for b in arguments if _OPTIMIZER_STATE.search(b.label))) > enough:
         yield f"The optimizer's arguments take {size(state)}. Another optimizer may keep less."
-    if _bytes(arguments) > enough:
-        yield f"Sharding over more devices would divide the {size(_bytes(arguments))} of arguments."
-    if (wide := _bytes(b for b in at_peak if b.shape and b.shape.dtype == "f32")) > 3 * enough:
+    if total(arguments) > enough:
+        yield f"Sharding over more devices would divide the {size(total(arguments))} of arguments."
+    if (wide := total(b for b in at_peak if b.shape and b.shape.dtype == "f32")) > 3 * enough:
         yield f"{size(wide)} is in float32. In bfloat16 it would be half, but results would change."
-
-
-def _bytes(buffers: Iterable[Buffer]) -> int:
-    return sum(buffer.bytes for buffer in buffers)

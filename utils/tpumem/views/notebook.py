@@ -1,6 +1,5 @@
 """Registers how a Profile and a Summary show themselves in a notebook."""
 
-import base64
 import re
 from html import escape
 
@@ -27,15 +26,13 @@ def _summary_output(summary: Summary) -> Output:
 @output.register
 def _profile_output(profile: Profile) -> Output:
     """The HTML sets no colour, so it follows the page's theme, and reads well with no styles."""
-    from tpumem.views.plots import plot, png
+    from tpumem.views.plots import image_tag, plot
 
     evidence = Evidence(profile)
     summary = escape(printable(" ".join(filter(None, [verdict(profile), outline(evidence)]))))
-    picture = base64.b64encode(png(plot(profile))).decode()
     parts = [
         f"<p><b>{escape(heading(profile))}</b><br>{summary}</p>",
-        f'<img src="data:image/png;base64,{picture}" width="730" style="max-width:100%" '
-        'alt="Memory in use at each position in the program">',
+        image_tag(plot(profile), "Memory in use at each position in the program"),
         buffer_table(profile, listed_lifetimes(profile, evidence.reasoned)[:_BUFFERS]).html(),
         *(f"<p>{_with_code(printable(note))}</p>" for note in profile.notes),
     ]

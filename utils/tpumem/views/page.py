@@ -90,8 +90,7 @@ def write_page(
 ) -> Path:
     """Write the viewer for `profile`, or for it and `after`, to `path`."""
     profiles = [profile] if after is None else [profile, after]
-    for each in profiles:
-        require_profile("write_page", each)
+    require_profile("write_page", *profiles)
     script = viewer_script("page.js")
     page = _PAGE.format(
         digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

@@ -90,6 +90,11 @@ def png(figure: Figure) -> bytes:
     return packed.getvalue()
 
 
+def image_tag(figure: Figure, alt: str) -> str:
+    source = f"data:image/png;base64,{base64.b64encode(png(figure)).decode()}"
+    return f'<img src="{source}" width="730" style="max-width:100%" alt="{alt}">'
+
+
 def plot(
     profile: Profile | Comparison,
     *more: Profile,
@@ -120,8 +125,7 @@ def plot(
     if isinstance(profile, Comparison):
         profiles[:1] = profile.before, profile.after
         labels = labels or (None if more else ("Before", "After"))
-    for each in profiles:
-        require_profile("plot", each)
+    require_profile("plot", *profiles)
     headings = [labels] if isinstance(labels, str) else list(labels or ())
     if headings and len(headings) != len(profiles):
         raise TpumemError(f"plot: {len(headings)} labels for {len(profiles)} profiles")

@@ -90,8 +90,7 @@ def viewer(profile: Profile, after: Profile | None = None) -> "Viewer":
     Keep the result to read what the reader chose: `.selected`, `.position` and `.live`.
     """
     profiles = (profile,) if after is None else (profile, after)
-    for each in profiles:
-        require_profile("viewer", each)
+    require_profile("viewer", *profiles)
     return Viewer(profiles)
 
 
