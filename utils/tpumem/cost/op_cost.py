@@ -93,15 +93,14 @@ def _convolution_flops(part: Any, left: Any, kernel: Any, out: Any) -> int:
 def _taps(n: int, out: int, size: int, stride: int, low: int, dilation: int, spread: int) -> int:
     """Pairs of an output and a window element that land on an input, not on padding or a hole."""
     stride, dilation, spread = stride or 1, dilation or 1, spread or 1
-    period, total = spread // math.gcd(spread, dilation), 0
+    common = math.gcd(spread, dilation)
+    period, total = spread // common, 0
     for start in range(-low, out * stride - low, stride):
-        first = max(0, -(start // dilation))
-        stop = min(size, ((n - 1) * spread - start) // dilation + 1)
-        if math.gcd(spread, dilation) == 1:
-            first += (-start * pow(dilation, -1, spread) - first) % spread
+        if start % common == 0:  # or else every element lands on a hole
+            first = max(0, -(start // dilation))
+            first += (-start // common * pow(dilation // common, -1, period) - first) % period
+            stop = min(size, ((n - 1) * spread - start) // dilation + 1)
             total += len(range(first, stop, period))
-        else:
-            total += sum((start + k * dilation) % spread == 0 for k in range(first, stop))
     return total
 
 
