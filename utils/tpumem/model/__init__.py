@@ -1,5 +1,7 @@
 """Plain, immutable data that every other part of tpumem shares."""
 
+# ruff: noqa: F401 (the other folders import these names from here)
+
 from tpumem.model.device import DEVICES, Device, find_device
 from tpumem.model.display import Displayable, Summary
 from tpumem.model.errors import CompilerError, FormatError, TpumemError
@@ -17,32 +19,3 @@ from tpumem.model.formatting import (
 )
 from tpumem.model.profile import HBM, Buffer, BufferKind, Op, Profile, Source, require_profile
 from tpumem.model.shape import Shape
-
-__all__ = [
-    "DEVICES",
-    "HBM",
-    "Buffer",
-    "BufferKind",
-    "CompilerError",
-    "Device",
-    "Displayable",
-    "FormatError",
-    "GiB",
-    "KiB",
-    "MiB",
-    "Op",
-    "Profile",
-    "Shape",
-    "Source",
-    "Summary",
-    "TpumemError",
-    "an",
-    "counted",
-    "duration",
-    "find_device",
-    "listing",
-    "printable",
-    "printed_size",
-    "require_profile",
-    "size",
-]
