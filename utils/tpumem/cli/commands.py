@@ -113,7 +113,6 @@ class Shape:
         parser.add_argument("--json", action="store_true", help="print one JSON object")
 
     def run(self, args: argparse.Namespace) -> None:
-
         explained = explain_shape(args.shape)
         facts = {
             "shape": str(explained.shape),
@@ -135,9 +134,8 @@ class Export:
         parser.add_argument("--module", help="which program; the default has the highest peak")
 
     def run(self, args: argparse.Namespace) -> None:
-
-        source = sys.stdin.buffer.read() if args.path == "-" else Path(args.path)
-        if isinstance(source, Path) and args.logdir.resolve().is_relative_to(source.resolve()):
+        source = _source(args.path)
+        if isinstance(source, Path) and _is_within(args.logdir, source):
             raise TpumemError(
                 f"{args.logdir}: is in {source}, which is only read; choose another folder"
             )
@@ -160,7 +158,6 @@ class Doctor:
         )
 
     def run(self, args: argparse.Namespace) -> int:
-
         broken = False
         for finding in examine(not args.quick, args.device):
             print(f"{finding.level:<7}{finding.text}", flush=True)
@@ -169,7 +166,6 @@ class Doctor:
 
 
 def _source(path: str) -> bytes | Path:
-
     if path != "-":
         return Path(path)
     with naming("standard input"):

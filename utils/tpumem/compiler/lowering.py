@@ -29,11 +29,6 @@ _ABOUT_DEVICES = re.compile("mesh|device", re.IGNORECASE)
 _ON_NO_DEVICES = "the program is sharded over an AbstractMesh; lower it on a tpumem.mesh"
 _MOST_UNREAD = 0.25  # of the arguments' bytes, before that is worth a warning
 
-# jax 0.7 has only the class, which 0.12 deprecates.
-_on_one_device = (
-    getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
-)
-
 
 @dataclass(frozen=True)
 class Lowered:
@@ -86,9 +81,8 @@ def lower(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], device: str | 
             # The mesh gives bare PartitionSpecs a meaning.
             with jax.set_mesh(mesh) if mesh else nullcontext():
                 step = trace_step(fn, *arguments)
-                return replace(
-                    _lower_stage(step.traced, machine, mesh, step.notes), paths=step.paths
-                )
+                lowered = _lower_stage(step.traced, machine, mesh)
+            return replace(lowered, notes=(*step.notes, *lowered.notes), paths=step.paths)
         except Exception as error:
             if why := backends.explain(str(error)):
                 raise CompilerError(f"{error}{why}") from error
@@ -140,13 +134,16 @@ def _placements(arguments: Any, machine: Device | None) -> Iterator[tuple[Any, M
         if meshes:
             yield _abstract(arguments, on_machine), on_machine(own or meshes[0])
         else:
-            yield (
-                _abstract(arguments, on_machine, _on_one_device(backends.devices_of(machine)[0])),
-                None,
-            )
+            yield _abstract(arguments, on_machine, _on_first_device(machine)), None
     yield _abstract(arguments, concrete), own
     if own is not None:
         yield _abstract(arguments, concrete), None
+
+
+def _on_first_device(machine: Device) -> Any:
+    """jax 0.7 has only the class, which 0.12 deprecates."""
+    make = getattr(jax.sharding, "make_single_device_sharding", None)
+    return (make or jax.sharding.SingleDeviceSharding)(backends.devices_of(machine)[0])
 
 
 def _is_on_host(sharding: Any) -> bool:
@@ -155,8 +152,7 @@ def _is_on_host(sharding: Any) -> bool:
 
 def _has_host_memory(machine: Device) -> bool:
     """JAX silently drops a memory kind on devices that list no memories, as the GPU's do not."""
-    anywhere = _on_one_device(backends.devices_of(machine)[0])
-    return _is_on_host(anywhere.with_memory_kind("pinned_host"))
+    return _is_on_host(_on_first_device(machine).with_memory_kind("pinned_host"))
 
 
 def _with_devices(mesh: Mesh | AbstractMesh, devices: Any) -> Mesh:
@@ -223,9 +219,7 @@ def _require_devices(machine: Device, count: int) -> None:
         raise TpumemError(f"the program is sharded over {count} devices, and {has}")
 
 
-def _lower_stage(
-    stage: Any, machine: Device | None, mesh: Mesh | None = None, notes: tuple[str, ...] = ()
-) -> Lowered:
+def _lower_stage(stage: Any, machine: Device | None, mesh: Mesh | None = None) -> Lowered:
     """With no `machine`, the program is lowered for the devices that it is on."""
     program, is_traced = stage, isinstance(stage, jax.stages.Traced)
     if is_traced and machine:
@@ -257,7 +251,7 @@ def _lower_stage(
         machine,
         tuple(places[device.id] for device in devices),
         tuple(mesh.shape.items()) if mesh else (),
-        (*notes, *_warnings_for(program, machine, stage.jaxpr.jaxpr if is_traced else None)),
+        tuple(_warnings_for(program, machine, stage.jaxpr.jaxpr if is_traced else None)),
     )
 
 

@@ -28,12 +28,12 @@ def _title(generation: str) -> str:
     return "TPU7x" if generation == "tpu7x" else f"TPU {generation}"
 
 
-def named_tpu(kind: str, count: int | None = None) -> Device:
+def named_tpu(kind: str) -> Device:
     """From a name such as "TPU v6 Lite"."""
     generation = generation_of(kind)
     if generation is None:
-        return Device(kind or "TPU", count=count, platform="tpu")
-    return Device(_title(generation), generation, count, USABLE_HBM[generation])
+        return Device(kind or "TPU", platform="tpu")
+    return Device(_title(generation), generation, None, USABLE_HBM[generation])
 
 
 def tpu_with(capacity_bytes: int) -> Device:

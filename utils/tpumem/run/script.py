@@ -19,15 +19,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-from tpumem.compiler import backends, processes
+from tpumem.compiler import backends, jax_internals, processes
+from tpumem.compiler.jax_internals import JitCall
+from tpumem.compiler.profiling import profile_job
 from tpumem.formats.loading import load
 from tpumem.formats.saved import save
 from tpumem.model import MiB, Profile, TpumemError, an, find_device, listing, size
-
-if TYPE_CHECKING:
-    from tpumem.compiler.jax_internals import JitCall
 
 _ONLY_TRACING = {"eval_shape", "jit_eval_shape", "make_jaxpr_f"}  # JAX's functions that run nothing
 _KILLED = -9  # the status after a SIGKILL
@@ -108,7 +107,7 @@ class _Watcher:
     def _watch(self) -> None:
         import jax
 
-        from tpumem.compiler import jax_internals, steps
+        from tpumem.compiler import steps
 
         if jax.config.values.get("jax_pmap_shmap_merge") is False:  # it would train, and not stop
             jax.pmap = lambda *_, **__: lambda *_, **__: self._exit(steps.OLD_PMAP)
@@ -116,11 +115,13 @@ class _Watcher:
         jax.distributed.initialize = lambda *_, **__: None  # this one process has every device
         self._watching.enter_context(jax_internals.watch_jit_calls(self._look_at))
 
-    def _look_at(self, call: "JitCall") -> None:
-        from tpumem.compiler import jax_internals, steps
+    def _look_at(self, call: JitCall) -> None:
+        from tpumem.compiler import steps
 
         if not jax_internals.Global.IS_TOP_LEVEL.get()():
-            self._note_eager_gradient()
+            if not self._has_eager_gradient and jax_internals.is_in_eager_gradient():
+                self._has_eager_gradient = True
+                print(f"tpumem: {_EAGER_GRADIENT}", file=sys.stderr, flush=True)
             return
         if steps.is_builtin(call) and steps.call_name(call) not in ("scan", "while"):
             return
@@ -132,17 +133,9 @@ class _Watcher:
             self._watching.close()
             self._profile(call, name)
 
-    def _note_eager_gradient(self) -> None:
-        from tpumem.compiler import jax_internals
-
-        if not self._has_eager_gradient and jax_internals.is_in_eager_gradient():
-            self._has_eager_gradient = True
-            print(f"tpumem: {_EAGER_GRADIENT}", file=sys.stderr, flush=True)
-
-    def _profile(self, call: "JitCall", name: str) -> NoReturn:
+    def _profile(self, call: JitCall, name: str) -> NoReturn:
         from tpumem.compiler.compiling import Job
         from tpumem.compiler.lowering import lower
-        from tpumem.compiler.profiling import profile_job
 
         try:
             traced = call.jitted().trace(*call.args, **call.kwargs)  # from JAX's cache
