@@ -6,7 +6,7 @@ ACTIONLINT := $(or $(shell command -v actionlint),.venv/actionlint/bin/actionlin
 QUICK := $(addprefix tests/,cli diagnosis formats views test_layers.py released/test_interface.py \
 	compiler/test_jax_internals.py fixes/test_axes.py fixes/test_proof.py)
 
-.PHONY: lab test-quick test test-tpu test-gpu test-full lint lint-workflows build site wheel twin colab
+.PHONY: lab test-quick test test-notebooks test-tpu test-gpu test-full lint lint-workflows build site wheel twin colab
 
 lab: .venv/has-lab
 	@$(MAKE) .venv/has-tpu >.venv/tpu.log 2>&1 || \
@@ -18,6 +18,9 @@ test-quick: .venv/has-dev
 
 test: .venv/has-dev
 	$(PYTEST)
+
+test-notebooks: .venv/has-dev
+	$(PYTEST) -m "notebooks and not slow"
 
 test-tpu: .venv/has-dev .venv/has-tpu
 	$(PYTEST) --require-tpu -m "tpu and not slow"

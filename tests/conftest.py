@@ -48,8 +48,6 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """Notebooks take minutes each, so they start first, and the short tests fill in behind."""
-    items.sort(key=lambda item: item.path.name != "test_notebooks.py")
     no_tpu, no_gpu = tpu.problem(), gpu.problem()
     for item in items:
         if marker := item.get_closest_marker("tpu"):

@@ -10,12 +10,12 @@ import pytest
 from tests.course.saved import LESSONS, ROOT, printed
 from tpucourse import exercises
 
-pytestmark = pytest.mark.pinned
+pytestmark = [pytest.mark.pinned, pytest.mark.notebooks]
 
 
-def run(folder, lesson, scratch):
+def run(folder, lesson, scratch, **parameters):
     path = ROOT / folder / f"{lesson}.ipynb"
-    notebook = papermill.execute_notebook(path, None, cwd=scratch, progress_bar=False)
+    notebook = papermill.execute_notebook(path, None, parameters, cwd=scratch, progress_bar=False)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert [o.text for o in outputs if o.get("name") == "stderr"] == []
     return printed(notebook)
@@ -24,6 +24,15 @@ def run(folder, lesson, scratch):
 @pytest.mark.parametrize("lesson", LESSONS)
 def test_lesson_runs(lesson, tmp_path, monkeypatch):
     run_every_way(lesson, tmp_path, monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.parametrize("lesson", LESSONS[10:])
+def test_a_lesson_of_part_two_takes_the_name_of_a_gpu(lesson, tmp_path):
+    solved = run("solutions", lesson, tmp_path, device="h100-8")
+    assert " h100-8:" in solved and " cpu-8:" not in solved
+    assert solved.count(": correct.") == len(exercises.by_lesson()[lesson])
 
 
 def run_every_way(lesson, tmp_path, monkeypatch):

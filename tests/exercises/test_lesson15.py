@@ -43,7 +43,7 @@ def step(attend, *names, head=parallel_head, pin=training.pinned):
 
 
 def in_a_while(attend):
-    """Its forward pass is in a loop of unknown trips, which `tpumem.cost` counts once."""
+    """With a loop of unknown trips, which `tpumem.cost` counts once, and so could hide work."""
 
     def quick(model, opt_state, tokens, targets):
         model, opt_state, value = step(attend)(model, opt_state, tokens, targets)
@@ -73,8 +73,8 @@ ANSWERS = {
         (partial(room, each=12), "wrong", "gradients too"),
         (lambda job: room(job) + job["hidden"], "wrong", "input in any case"),
     ],
-    "llama-8b": [],
-    "beat-fit": [],
+    "llama-8b": [(step(partial(in_blocks, offset=0)), "wrong", "the new `attention")],
+    "beat-fit": [(in_a_while(in_blocks), "over budget", "cannot count")],
     "lora-on-paper": [
         (lora_bytes, "correct", "hardly change"),
         (partial(lora_bytes, each=4), "wrong", "is trained"),
@@ -88,13 +88,11 @@ MORE_ANSWERS = {
         (step(in_blocks, head=None, pin=lambda layer: layer), "over budget", "still `pinned`"),
         (step(llama.attention, head=None), "over budget", "f32[2,32,4096,4096]"),
         (PLAIN, "over budget", "f32[32,2,32,4096,4096]"),
-        (step(partial(in_blocks, offset=0)), "wrong", "the new `attention"),
     ],
     "beat-fit": [
         *right(step(in_blocks, "attended"), step(in_triangle), step(in_blocks, head=None)),
         (Fitted(PLAIN, BUDGET), "over budget", "`tpumem.cost`"),
         (TWO_MICROBATCHES, "over budget", "`tpumem.cost`"),
-        (in_a_while(in_blocks), "over budget", "cannot count"),
     ],
     "lora-3b": [
         *right(

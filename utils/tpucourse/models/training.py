@@ -65,7 +65,7 @@ def fsdp_loss(model: Llama, tokens: Array, targets: Array) -> Array:
 
 def lora_gradient(model: Llama, tokens: Array, targets: Array, loss: Loss = llama.loss) -> Any:
     """The loss, and its gradient for the adapters alone."""
-    graph, adapters, frozen, *_ = nnx.split(model, nnx.LoRAParam, ...)
+    graph, adapters, frozen = nnx.split(model, nnx.LoRAParam, ...)  # type: ignore[misc]
 
     def of_adapters(adapters: nnx.State) -> Array:
         return loss(nnx.merge(graph, adapters, frozen), tokens, targets)
