@@ -11,6 +11,7 @@ from tpucourse.exercises.definition import Question, Task
 from tpucourse.exercises.retired import RETIRED
 
 ALL = [exercise for listed in exercises.by_lesson().values() for exercise in listed]
+QUESTIONS = [exercise for exercise in ALL if isinstance(exercise, Question)]
 TASKS = [exercise for exercise in ALL if isinstance(exercise, Task)]
 
 
@@ -55,21 +56,36 @@ def test_the_unimproved_function_is_over_budget(task):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "question", [e for e in ALL if isinstance(e, Question)], ids=lambda e: e.id
-)
+@pytest.mark.parametrize("question", QUESTIONS, ids=lambda e: e.id)
 def test_the_public_answer_is_wrong_in_another_variant(question):
     public = question.expected(question.given("public"))
     assert verdict(question.id, question.expected, "s02").status == "correct"
     assert verdict(question.id, lambda _: public, "s02").status == "wrong"
 
 
-@pytest.mark.parametrize(
-    "question", [e for e in ALL if isinstance(e, Question)], ids=lambda e: e.id
-)
+@pytest.mark.parametrize("question", QUESTIONS, ids=lambda e: e.id)
 def test_no_answer_is_right_for_half_of_a_class(question):
     answers = Counter(repr(question.expected(question.given(f"s{n}"))) for n in range(12))
     assert max(answers.values()) < 6
+
+
+@pytest.mark.parametrize(  # that one takes a compile for each variant
+    "question", [e for e in QUESTIONS if e.id != "name-the-axes"], ids=lambda e: e.id
+)
+def test_variants_differ_and_in_each_the_right_answer_is_no_known_mistake(question):
+    drawn = [question.given(str(variant)) for variant in range(60)]
+    assert len({str(question.expected(given)) for given in drawn}) >= 5
+    for given in drawn:
+        assert question.expected(given) not in [wrong for wrong, _ in question.mistakes(given)]
+
+
+@pytest.mark.parametrize("lesson", [lesson for lesson in exercises.by_lesson() if lesson > "11"])
+def test_part_two_has_code_in_each_lesson_and_its_sums_hold_in_every_variant(lesson):
+    listed, table = exercises.by_lesson()[lesson], every_answer(lesson)
+    assert len(listed) >= 4 and sum(isinstance(each, Task) for each in listed) >= 2
+    for question in (each for each in listed if isinstance(each, Question)):
+        for variant in map(str, range(8)):
+            assert verdict(question.id, table[question.id][0][0], variant).status == "correct"
 
 
 def test_an_unknown_id_is_explained():

@@ -1,7 +1,4 @@
-import pytest
-
 from tests.exercises.answers import assert_verdict, cases
-from tpucourse import exercises
 
 
 def without_arguments(held):
@@ -50,12 +47,3 @@ ANSWERS = {
 @cases(ANSWERS)
 def test_answer(exercise_id, answer, status, says):
     assert_verdict(exercise_id, answer, status, says)
-
-
-@pytest.mark.parametrize("exercise_id", ANSWERS)
-def test_variants_differ_and_no_mistake_is_right(exercise_id):
-    question = exercises.find(exercise_id)
-    drawn = [question.given(variant) for variant in map(str, range(60))]
-    assert len({str(question.expected(given)) for given in drawn}) >= 5
-    for given in drawn:
-        assert question.expected(given) not in [wrong for wrong, _ in question.mistakes(given)]

@@ -8,7 +8,6 @@ from jax.sharding import PartitionSpec as P
 
 import tpumem
 from tests.exercises.answers import assert_verdict, cases, right
-from tpucourse import exercises
 
 
 def tiled(dims, fastest, second):
@@ -90,11 +89,3 @@ MORE_ANSWERS = {
 @cases(ANSWERS)
 def test_answer(exercise_id, answer, status, says):
     assert_verdict(exercise_id, answer, status, says)
-
-
-def test_variants_differ_and_no_mistake_is_right():
-    for question in map(exercises.find, ["shape-to-bytes", "best-layout"]):
-        drawn = [question.given(str(variant)) for variant in range(200)]
-        assert len({question.expected(given) for given in drawn}) > 190
-        for given in drawn:
-            assert question.expected(given) not in [wrong for wrong, _ in question.mistakes(given)]

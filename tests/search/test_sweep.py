@@ -240,3 +240,20 @@ def test_the_worst_difference_is_the_one_reported():
     reference = np.float32([1, 2]), np.float32([10, 20])
     found = mismatch((np.float32([1, 2.02]), np.float32([10, 25])), reference, None)
     assert found.share == pytest.approx(0.25) and "result[1] is off by 5," in found.text
+
+
+def test_a_module_is_compared_by_its_state_after_the_call_whichever_jit_is_around_it():
+    nnx = pytest.importorskip("flax.nnx")
+
+    def normalize(module, x):
+        return module(x)
+
+    variants = {
+        "plain": normalize,
+        "jitted": nnx.jit(normalize),
+        "updated twice": lambda module, x: [module(x), module(x)][0],
+    }
+    for layer in (nnx.LayerNorm, nnx.BatchNorm):
+        arguments = layer(16, rngs=nnx.Rngs(0)), SMALL[0]
+        text = str(tpumem.sweep(variants, *arguments, device="cpu", check=arguments))
+        assert text.count("DIFFERENT") == text.count("after the call") == (layer is nnx.BatchNorm)

@@ -105,11 +105,13 @@ def as_pure(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     on_call: Callable[[list[Any]], None] = lambda leaves: None,
+    all_state: bool = False,
 ) -> tuple[Callable[..., Any], Callable[[Any], Any]]:
     """A function for `jax.jit`, and one that takes out of `(args, kwargs)` what it can't trace.
 
     The first closes over those leaves. If `fn` changes arrays in place, as in a Flax NNX module, it
     returns their new values too, or else the compiler would drop the work of making them.
+    With `all_state` it returns the result and every array that `fn` could have changed.
     """
     tree: Any
     leaves, tree = jax.tree.flatten((args, kwargs))
@@ -129,10 +131,10 @@ def as_pure(
         result, stored = call_on_a_copy(fn, args, kwargs)
         known = set(map(id, (*given, *jax.tree.leaves(result))))
         after = jax.tree.leaves((args, kwargs, [*stored.values()]))
-        changed = [x for x in after if isinstance(x, jax.core.Tracer) and id(x) not in known]
-        return jax.tree.map(
-            lambda x: x if _is_jax_value(x) else None, (result, changed) if changed else result
-        )
+        state = [x for x in after if isinstance(x, jax.core.Tracer)]
+        if all_state or (state := [x for x in state if id(x) not in known]):
+            result = result, state
+        return jax.tree.map(lambda x: x if _is_jax_value(x) else None, result)
 
     pure.__name__ = function_name(fn)
     return pure, keep_traced

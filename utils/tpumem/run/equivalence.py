@@ -45,10 +45,12 @@ class Checker:
     ) -> Mismatch | None:
         if not (is_reference or self._reference):
             raise TpumemError("the reference did not run")
-        result = run_on_cpu(fn, args, self._small, axes)
+        result, state = run_on_cpu(fn, args, self._small, axes)
         if is_reference:
-            self._reference = [result]
-        return mismatch(result, self._reference[0], self._tolerance)
+            self._reference = [result, state]
+        return mismatch(result, self._reference[0], self._tolerance) or mismatch(
+            state, self._reference[1], self._tolerance, "after the call, the arguments' array"
+        )
 
 
 def run(fn: Callable[..., Any], args: Sequence[Any], timeout: float = math.inf) -> Any:
@@ -82,11 +84,14 @@ def run_on_cpu(
     small: tuple[Any, ...],
     axes: Axes,
 ) -> Any:
-    """`fn(*small)`, with `small` sharded as `args` are, over CPU devices in a mesh of `axes`."""
+    """`fn(*small)`, and the arrays of `small` after that call, which may change a module.
+
+    `small` is sharded as `args` are, over CPU devices in a mesh of `axes`.
+    """
     tree: Any = jax.tree.structure(args)
     if tree != jax.tree.structure(small):
         raise TpumemError("check must have the same structure as the arguments")
-    function, keep_traced = as_pure(fn, small, {})
+    function, keep_traced = as_pure(fn, small, {}, all_state=True)
     given, large = (keep_traced((each, {}))[0] for each in (small, args))
     shapes = jax.tree.map(_sharded_like, given, large)
     # An export forgets its devices, so this works even if `fn` names a `tpumem.mesh`.
@@ -123,7 +128,9 @@ def _put(mesh: Mesh, leaf: Any, shape: jax.ShapeDtypeStruct) -> Any:
     )
 
 
-def mismatch(result: Any, reference: Any, tolerance: float | None) -> Mismatch | None:
+def mismatch(
+    result: Any, reference: Any, tolerance: float | None, what: str = "result"
+) -> Mismatch | None:
     """The worst way in which `result` is not `reference`; `None` if there is none."""
     structure: Any = jax.tree.structure(result)
     if structure != jax.tree.structure(reference):
@@ -131,7 +138,7 @@ def mismatch(result: Any, reference: Any, tolerance: float | None) -> Mismatch |
     found = []
     pairs = zip(jax.tree.leaves_with_path(result), jax.tree.leaves(reference), strict=True)
     for (path, got), wanted in pairs:
-        name = f"result{jax.tree_util.keystr(path)}"
+        name = f"{what}{jax.tree_util.keystr(path)}"
         if got.shape != wanted.shape:
             return Mismatch(math.inf, f"{name} has shape {got.shape}, not {wanted.shape}")
         allowed = max(_rounding(got), _rounding(wanted)) if tolerance is None else tolerance
