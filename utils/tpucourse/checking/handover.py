@@ -244,6 +244,8 @@ def _programs(task: Task, answer: Any) -> dict[str, Any]:
             raise
         mesh = cpu_mesh(**task.axes)  # which a `shard_map` may name, as in lesson 8
         large, donated = _export(task, answer, mesh, task.large)
+    if task.axes_to_run != task.axes:
+        mesh = cpu_mesh(**task.axes_to_run)
     small, sizes = _export_small(task, answer, mesh, large)
     large_text, small_text = (base64.b64encode(e.serialize()).decode() for e in (large, small))
     return {"large": large_text, "small": small_text, "sizes": dict(sizes), "donated": donated}

@@ -118,7 +118,7 @@ def _inputs(task: Task, mesh: Any, sizes: Sizes, seed: int) -> Any:
 
 
 def _run(task: Task, fn: Callable[..., Any], sizes: Sizes, seed: int) -> list[np.ndarray]:
-    mesh = cpu_mesh(**task.axes)
+    mesh = cpu_mesh(**task.axes_to_run)
     with jax.set_mesh(mesh):
         return jax.tree.leaves(equivalence.run(fn, _inputs(task, mesh, sizes, seed), RUN_SECONDS))
 

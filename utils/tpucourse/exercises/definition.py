@@ -12,6 +12,7 @@ Explanation = Callable[[Profile, Sizes], str | None]
 # From the best to the worst. "not graded" is a failure of ours, and may hide a right answer.
 Status = Literal["correct", "not graded", "over budget", "wrong", "error", "not attempted"]
 STATUSES: tuple[Status, ...] = get_args(Status)
+UNSHARDED = {"devices": 8}  # the axes of a task in which every core does the same
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,10 @@ class Task(Exercise):
     needs_products: bool = True  # False if a right answer may drop the reference's matrix products
     tolerance: float = 1e-3  # relative to the largest value of each output
     axes: Mapping[str, int] = field(default_factory=lambda: {"hidden": 2, "vocab": 4})
+
+    @property
+    def axes_to_run(self) -> Mapping[str, int]:
+        return {"devices": 1} if self.axes == UNSHARDED else self.axes
 
     @property
     def sizes_to_run(self) -> list[Sizes]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from tpucourse.exercises.definition import Question, Sizes, Task, seeded_rng
+from tpucourse.exercises.definition import UNSHARDED, Question, Sizes, Task, seeded_rng
 from tpucourse.exercises.llama_tasks import (
     adam,
     for_adam,
@@ -41,7 +41,7 @@ def mlp_task(**fields: Any) -> Task:
 
     return Task(
         arguments=arguments,
-        axes={"devices": 8},
+        axes=UNSHARDED,
         large={"tokens": 16_384, "layers": 16, "hidden": 1024, "mlp": 4096},
         small=[{"tokens": 1024, "layers": 4, "hidden": 16, "mlp": 32}, {"hidden": 4, "mlp": 8}],
         prepare=lambda weights, x: (tuple(w / 2 for w in weights), x),
@@ -203,7 +203,7 @@ EXERCISES = [
         title="Adam in ten bytes",
         answer="lean_adam",
         arguments=_adam_arguments,
-        axes={"devices": 8},
+        axes=UNSHARDED,
         large={"rows": 16_384, "columns": 16_384},
         small=[{"rows": 64, "columns": 64}],
         prepare=for_adam,

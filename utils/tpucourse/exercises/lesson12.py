@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from tpucourse.exercises.definition import Question, Sizes, Task, seeded_rng
+from tpucourse.exercises.definition import UNSHARDED, Question, Sizes, Task, seeded_rng
 from tpucourse.exercises.lesson11 import mlp_task
 from tpucourse.exercises.llama_tasks import (
     WEIGHTS,
@@ -108,7 +108,7 @@ EXERCISES = [
         title="Choose a policy",
         answer="lean_body",
         arguments=_model_and_tokens,
-        axes={"devices": 8},
+        axes=UNSHARDED,
         large=sizes_of(llama.LLAMA_3B, batch=2, sequence=1024),
         small=[_TOY | {"sequence": 16}, _TOY | {"batch": 1}],
         reference=lambda model, tokens: model(tokens),
@@ -128,7 +128,7 @@ EXERCISES = [
         title="Gradient accumulation by hand",
         answer="accumulated",
         arguments=_padded_batch,
-        axes={"devices": 8},
+        axes=UNSHARDED,
         large={"batch": 32, "sequence": 1024}
         | sizes_of(llama.Config(32_768, hidden=768, layers=12, heads=6, kv_heads=2, mlp=2048)),
         small=[_TOY | {"sequence": 16}, _TOY | {"batch": 8}],

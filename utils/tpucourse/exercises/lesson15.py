@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpucourse.exercises.definition import Question, Sizes, Task, seeded_rng
+from tpucourse.exercises.definition import UNSHARDED, Question, Sizes, Task, seeded_rng
 from tpucourse.exercises.llama_tasks import (
     WEIGHTS,
     config_of,
@@ -186,7 +186,7 @@ EXERCISES = [
         title="Llama 3B on one device",
         answer="lean_lora",
         arguments=_lora_arguments,
-        axes={"devices": 8},
+        axes=UNSHARDED,
         large=sizes_of(llama.LLAMA_3B, batch=16, sequence=2048, lora_rank=16),
         small=[_TOY | {"sequence": 1024, "layers": 1, "heads": 1}, _TOY | {"sequence": 256}],
         reference=training.lora_gradient,

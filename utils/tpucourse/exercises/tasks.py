@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec as P
 
-from tpucourse.exercises.definition import Sizes, Task
+from tpucourse.exercises.definition import UNSHARDED, Sizes, Task
 from tpucourse.models import head
 from tpucourse.models.meshes import sharded
 from tpumem.cost.collectives import Collective, collectives
@@ -146,4 +146,4 @@ def one_core_task(dims: Callable[..., Sequence[tuple[Any, ...]]], **fields: Any)
     def arguments(mesh: Any, **sizes: Any) -> tuple[Any, ...]:
         return tuple(sharded(mesh, each, P()) for each in dims(**sizes))
 
-    return Task(arguments=arguments, axes={"devices": 8}, **fields)
+    return Task(arguments=arguments, axes=UNSHARDED, **fields)
