@@ -1,4 +1,4 @@
-"""How quickly the viewer draws a large profile and answers a click. Prints docs/viewer.md's table.
+"""How quickly the viewer draws a large profile and answers a click. Its table is in the docs.
 
 python -m benchmarks.viewer [--buffers 50000] [--lab] [--screenshots]
 """

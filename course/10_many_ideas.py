@@ -277,7 +277,7 @@ for remedy in tpumem.diagnose(as_it_is).remedies:
 #
 # Two tools go further. `tpumem run train.py` profiles a script with no change to it, and
 # `tpumem.fit(step, *args, budget=...)` searches for the loops and checkpoints that you have just
-# written by hand.
+# written by hand. Part two, from lesson 11, takes the routine to a real model.
 #
 # ## Recap
 #

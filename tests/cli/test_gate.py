@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import tpumem
@@ -103,3 +104,21 @@ def test_rematerialization_is_reported_wherever_the_peak_is_trusted(report):
     assert "XLA has rematerialized" in str(found)
     tpumem.save(squeezed, "squeezed.tpumem")
     assert "may hide growth" in report("squeezed.tpumem --budget 8GiB --json")[2]
+
+
+def test_a_missed_budget_brings_the_remedies_that_cost_more(report):
+    def step(weights, state, x):
+        gradient = jax.grad(lambda w: jnp.tanh(x @ w).sum())(weights)
+        updates, state = optax.adam(1e-3).update(gradient, state)
+        return weights + updates, state
+
+    weights, x = (jax.ShapeDtypeStruct((rows, 8192), "float32") for rows in (8192, 64))
+    state = jax.eval_shape(optax.adam(1e-3).init, weights)
+    profile = tpumem.profile(jax.jit(step, donate_argnums=(0, 1)), weights, state, x, device="cpu")
+    tpumem.save(profile, "adam.tpumem")
+    for options in ("", "--json"):
+        assert "adafactor" not in report(f"adam.tpumem {options}")[1]
+        assert "adafactor" in report(f"adam.tpumem --budget 512MiB {options}")[1]
+    assert "adafactor" in str(tpumem.diagnose(profile, budget=2**29))
+    with pytest.raises(tpumem.TpumemError, match="number of bytes"):
+        tpumem.diagnose(profile, budget="1GiB")

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import tpumem
@@ -69,3 +70,13 @@ def test_a_freed_place_that_is_used_again_is_not_overwritten_in_place():
     profile = plainly(step, array(4096, 512), [array(512, 512)] * 6)
     assert {len(chain) for chain in Evidence(profile).chains} == {1}
     assert "in place" not in str(tpumem.diagnose(profile))
+
+
+def test_a_peak_that_holds_the_spikes_own_buffer_is_not_said_to_be_behind_it():
+    def loss(w, h, targets):
+        return optax.softmax_cross_entropy_with_integer_labels(h @ w, targets).mean()
+
+    targets = jax.ShapeDtypeStruct((32, 1024), "int32")
+    arguments = array(256, 50_304), array(32, 1024, 256), targets
+    text = str(tpumem.diagnose(tpumem.profile(jax.grad(loss), *arguments, device="cpu")))
+    assert "The same buffer is part of the next peak" in text and "behind it" not in text

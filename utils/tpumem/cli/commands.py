@@ -225,11 +225,10 @@ def _report(
     is_limited = args.budget is not None or baseline is not None
     checked = gate(profile, args.budget, baseline, args.tolerance) if is_limited else None
     if args.json:
-        print(
-            json.dumps(report.report_data(profile, checked) | ({"fit": fitted} if fitted else {}))
-        )
+        data = report.report_data(profile, checked, args.budget)
+        print(json.dumps(data | ({"fit": fitted} if fitted else {})))
     else:
-        print(report.report(profile))
+        print(report.report(profile, args.budget))
         if fitted:
             print("\nWith tpumem.fit", *fitted["sentences"], sep="\n  ")
     if checked is None:

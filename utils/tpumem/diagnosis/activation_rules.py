@@ -352,7 +352,7 @@ def _flash_attention(evidence: Evidence) -> Iterator[Change]:
 
 
 def _accumulate(evidence: Evidence) -> Iterator[Change]:
-    roles, profile = evidence.roles, evidence.profile
+    roles = evidence.roles
     batch = roles.batch or 1
     if batch == 1 or not evidence.is_tight or not evidence.flow.has_gradient:
         return
@@ -361,7 +361,8 @@ def _accumulate(evidence: Evidence) -> Iterator[Change]:
     batched = filter(roles.grows_with_batch, evidence.activations)
     held = total(life for life in evidence.at_peak if roles.grows_with_batch(life))
     added = max(0, total(evidence.trained) - total(evidence.with_role("gradients")))
-    room = 0.9 * (profile.capacity_bytes or 0) - (evidence.total_bytes - held + added)
+    limit = evidence.limit_bytes if math.isfinite(evidence.limit_bytes) else 0
+    room = 0.9 * limit - (evidence.total_bytes - held + added)
     steps = next(
         (k for k in range(2, min(batch, _MOST_PARTS)) if batch % k == 0 and held / k <= room), batch
     )

@@ -20,14 +20,15 @@ from tpumem.hlo.proto import live_bytes
 from tpumem.model import Buffer, Op, Profile, Shape, listing
 
 _MOST_LIFETIMES = 5000
-_TIGHT = 0.85  # of the capacity
+_TIGHT = 0.85  # of the capacity, or of a budget
 
 
 class Evidence:
     """The findings that sentences, remedies and pictures draw on. Each is worked out when asked."""
 
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: Profile, budget: int | None = None) -> None:
         self.profile = profile
+        self.limit_bytes = min(profile.capacity_bytes or math.inf, budget or math.inf)
         self.regions = regions(profile)
         self.collectives = collectives(profile)
         self._lifetimes = Lifetimes(profile, self.regions)
@@ -124,8 +125,7 @@ class Evidence:
     @cached_property
     def is_tight(self) -> bool:
         """Whether memory is short enough for changes that cost much time or alter results."""
-        capacity = self.profile.capacity_bytes or math.inf
-        return self.profile.fits is False or self.total_bytes > _TIGHT * capacity
+        return self.profile.fits is False or self.total_bytes > _TIGHT * self.limit_bytes
 
     @cached_property
     def resident_bytes(self) -> int:

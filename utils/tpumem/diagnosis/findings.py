@@ -1,5 +1,6 @@
 """`tpumem.diagnose`: why the peak is as high as it is, in sentences that need no HLO."""
 
+import numbers
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from tpumem.diagnosis.spike import Spike, Tower, returns_to_peak, typical_bytes,
 from tpumem.model import (
     Profile,
     Summary,
+    TpumemError,
     an,
     counted,
     listing,
@@ -70,10 +72,15 @@ class Diagnosis(Summary):
     sentences: tuple[str, ...]
 
 
-def diagnose(profile: Profile) -> Diagnosis:
-    """Explain a profile from any source. What the source lacks is said, and the rest is given."""
+def diagnose(profile: Profile, budget: int | None = None) -> Diagnosis:
+    """Explain a profile from any source. What the source lacks is said, and the rest is given.
+
+    Near a `budget` in bytes, as near the capacity, the remedies include the more costly ones.
+    """
     require_profile("diagnose", profile)
-    return diagnosis_of(Evidence(profile))
+    if budget is not None and not (isinstance(budget, numbers.Real) and budget > 0):
+        raise TpumemError(f"diagnose: budget is a number of bytes, not {budget!r}")
+    return diagnosis_of(Evidence(profile, budget))
 
 
 def diagnosis_of(evidence: Evidence) -> Diagnosis:
@@ -286,6 +293,9 @@ def _next_peak(evidence: Evidence) -> str | None:
     if len(evidence.towers) == 1:
         return "There is no second peak behind it."
     tower = evidence.towers[1]
+    if evidence.spike.lifetime.start <= tower.position <= evidence.spike.lifetime.end:
+        height = f"{size(tower.bytes)} at position {tower.position}"
+        return f"The same buffer is part of the next peak, of {height}."
     brief = [life for life in tower.lifetimes if tower.start <= life.start or life.end <= tower.end]
     known = brief and evidence.profile.has_program
     cause = f", with {named(brief[0].buffer)}{where(brief[0].buffer, ' from ')}" if known else ""

@@ -38,7 +38,7 @@ class Spike:
     """The curve rises from `typical_bytes` to `bytes` between positions `start` and `end`.
 
     `buffer` adds the most to that rise, and `collective` is the op that writes it, if it is one.
-    The next peak is the highest point elsewhere: the limit once the spike is gone.
+    The next peak is the highest point elsewhere, to which the same buffer may add.
     """
 
     buffer: Buffer

@@ -1,6 +1,5 @@
 """Rules for memory that does not grow with the batch: weights, optimizer state and padding."""
 
-import math
 import re
 from collections.abc import Iterable, Iterator
 
@@ -49,7 +48,7 @@ def _donate(evidence: Evidence) -> Iterator[Change]:
 def _shard(evidence: Evidence) -> Iterator[Change]:
     """Splitting weights costs traffic, so it is advised only once half the capacity is in use."""
     profile = evidence.profile
-    is_half_full = 2 * evidence.total_bytes > (profile.capacity_bytes or math.inf)
+    is_half_full = 2 * evidence.total_bytes > evidence.limit_bytes
     if not profile.hlo_proto or not (is_half_full or profile.fits is False):
         return
     copies = argument_copies(profile.hlo_proto, evidence.devices)

@@ -68,9 +68,9 @@ def _collective_table(collectives: Sequence[Collective]) -> Table:
     return Table(rows, right=["size"])
 
 
-def report(profile: Profile) -> str:
+def report(profile: Profile, budget: int | None = None) -> str:
     """The diagnosis, the breakdown, the largest buffers and the collectives that move the most."""
-    evidence = Evidence(profile)
+    evidence = Evidence(profile, budget)
     found, parts = diagnosis_of(evidence), break_down(evidence)
     lines = [heading(profile), "", *found.sentences]
     if parts.roles.keys() - {"unplaced"}:
@@ -105,9 +105,11 @@ def modules_data(modules: Sequence[Module]) -> dict[str, Any]:
     return {"modules": [asdict(module) for module in modules]}
 
 
-def report_data(profile: Profile, gate: Gate | None = None) -> dict[str, Any]:
+def report_data(
+    profile: Profile, gate: Gate | None = None, budget: int | None = None
+) -> dict[str, Any]:
     """What `tpumem report --json` prints."""
-    evidence = Evidence(profile)
+    evidence = Evidence(profile, budget)
     data: dict[str, Any] = {
         "module": profile.module,
         "peak_bytes": profile.peak_bytes,
