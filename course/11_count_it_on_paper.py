@@ -9,7 +9,7 @@
 # - write mixed precision by hand, and see what it does and does not shrink.
 #
 # Llama 3.2 3B is 28 of the blocks below, between an embedding and a head. **Predict:** can it take
-# one step of Adam, on a single sequence of 2048 tokens, in the 80 gigabytes of a large GPU?
+# one step of Adam, on a single sequence of 2048 tokens, in 80 GiB of memory?
 
 # %%
 from collections import Counter
@@ -68,6 +68,11 @@ for n in range(31):
 # %% [markdown]
 # ## The floor
 #
+# Attention gives each token a *query*, a *key* and a *value*, and cuts each into *heads*, which are
+# `hidden / heads` wide. In each head, every query gets a *score* against every key, and takes a mix
+# of the values by those scores. A Llama saves work by making only `kv_heads` heads of keys and
+# values, which the query heads share.
+#
 # ### Exercise: count the parameters
 #
 # Work out the number of parameters of a Llama with the sizes in `planned`, from the diagram. The
@@ -93,8 +98,8 @@ hints("count-parameters")
 
 # %% [markdown]
 # In float32 each parameter takes 4 bytes, its gradient 4 more, and Adam's two running averages, its
-# *moments*, 8. That makes **16 bytes a parameter** before the first token arrives. Twelve of them
-# are the state, and the gradients are temporaries.
+# *moments*, 8. That makes **16 bytes a parameter**, which no smaller batch can lower. In part two
+# we call that the *floor*. Twelve of those bytes are the state, and the gradients are temporaries.
 #
 # ## The activations
 #
@@ -132,7 +137,9 @@ tpumem.plot(plain)
 # %% [markdown]
 # ## Explain the gap
 #
-# The floor is as we said. The hill is not. We counted the least that a backward pass could do with,
+# The grey band is the state, as we said. (For a GPU, the line is JAX's share of the card, which by
+# default is three quarters.) But the hill is far higher than gradients and activations should make
+# it. We counted the least that a backward pass could do with,
 # but JAX differentiates one small operation at a time, and each saves what it needs. We can ask it
 # what, with no compiler: `training.saved` lists the arrays that `jax.vjp` would hold, less the
 # arguments. Plain JAX prints the same with `jax.ad_checkpoint.print_saved_residuals`.
@@ -213,7 +220,8 @@ for dtype in [jnp.float32, jnp.bfloat16]:
 # ### Exercise: mixed precision by hand
 #
 # Below is a stack of MLPs in float32. Write one that takes the same float32 arguments, and does its
-# work in bfloat16. Your values need only be close. You may not save memory by computing again.
+# work in bfloat16. Your values need only be close. Most of what it saves must be bfloat16, and it
+# may repeat no product.
 #
 # The CPU's compiler would mislead here: it widens bfloat16 to float32 for most ops, and would show
 # no saving. So the check goes by what JAX saves, as `show_saved` does.

@@ -137,9 +137,9 @@ show_source(llama.Attention.__call__)
 # %% tags=["demonstration", "nbval-ignore-output"]
 policies = jax.checkpoint_policies
 choices = {
-    "all products": policies.dots_saveable,
     "products with weights": policies.dots_with_no_batch_dims_saveable,
     "gate and up": policies.save_only_these_names("gate", "up"),
+    "all products": policies.dots_saveable,
     "attended": policies.save_only_these_names("attended"),
 }
 compare({name: partial(jax.checkpoint, policy=policy) for name, policy in choices.items()})
@@ -151,9 +151,9 @@ compare({name: partial(jax.checkpoint, policy=policy) for name, policy in choice
 #
 # ### Exercise: choose a policy
 #
-# Return `model(tokens, wrap=...)`, with a policy that meets both budgets. There are 64 sets of
-# names and a check takes some seconds, so choose on paper. `config` and `each_value` above are for
-# these very sizes.
+# Return `model(tokens, wrap=...)`, with a policy that meets both budgets and offloads nothing.
+# There are 64 sets of names and a check takes some seconds, so choose on paper. `config` and
+# `each_value` above are for these very sizes.
 #
 # **Budget:** 3.75 GiB saved and 1.14× the FLOPs, for batch 2, sequence 1024, layers 28, hidden
 # 3072, heads 24, kv_heads 8, mlp 8192, vocab 128256.

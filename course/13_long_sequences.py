@@ -69,13 +69,13 @@ for sequence, p in zip(lengths, profiles, strict=True):
     print(f"sequence {sequence:5}: {size(p.temp_bytes)} of temporaries")
 for buffer in profiles[-1].peak_buffers[:5]:
     print(f"{size(buffer.bytes):>12}  {buffer.shape.brief}")
-tpumem.plot(*profiles, labels=[f"sequence {n}" for n in lengths], highlight=False)
+tpumem.plot(*profiles, labels=[f"{16_384 // n} × {n}" for n in lengths], highlight=False)
 
 # %% [markdown]
-# We counted 24.00 GiB for the longest, and the compiler holds that several times over. The backward
-# pass of a softmax reads the weights and their gradient, and writes the gradient of the scores:
-# three such arrays, give or take what a compiler can fuse or must copy. The CPU's reaches that in
-# the forward pass too, where it builds the mask at full size.
+# We counted 24.00 GiB for the longest, and the compiler holds that about three times over. The
+# backward pass of a softmax reads the weights and their gradient, and writes the gradient of the
+# scores. Your peak may well be in the forward pass, where the mask is built at full size beside the
+# scores and their exponentials. Either way, count three.
 #
 # ### Exercise: the longest sequence, on paper
 #

@@ -181,13 +181,16 @@ config = llama.LLAMA_8B
 model, opt_state, tokens, targets = training.shapes(config, batch=8, sequence=2048)
 weights = training.total_bytes(model)
 
-on_paper = {  # in whole models of float32: held, and counted as traffic
-    "data parallel": (4, 1),
-    "ZeRO-1": (2 + 2 / 8, 1 / 8 + 1),
-    "FSDP": (4 / 8, 2 + 1 / 8),
+on_paper = {  # in whole models of float32: what is held, and the gathers and scatters
+    "data parallel": (4, 1, 1),
+    "ZeRO-1": (2 + 2 / 8, 1, 1),
+    "FSDP": (4 / 8, 2, 1),
 }
-for name, (kept, sent) in on_paper.items():
-    print(f"{name:14} holds {size(kept * weights):>10}, traffic {size(sent * weights)}")
+print(f"{'':14}      holds  over a link    traffic")
+for name, (kept, gathers, scatters) in on_paper.items():
+    traffic = 1 if name == "data parallel" else gathers + scatters / 8  # it has one all-reduce
+    row = kept, (gathers + scatters) * 7 / 8, traffic
+    print(f"{name:14}", *(f"{size(n * weights):>11}" for n in row))
 
 # %% [markdown]
 # Activations come on top of that. The new state must be sharded as the old one is, which
@@ -209,6 +212,7 @@ def report(name, state, wrap=jax.checkpoint, show=0):
     print(f"{name:14} needs {size(p.needed_bytes):>10}, traffic {size(cost.collective_bytes)}")
     for each in cost.collectives[:show]:
         arrays = [array.brief for array in each.op.shape.elements or [each.op.shape]]
+        arrays = arrays[-1:] if each.kind == "all-gather" else arrays  # a GPU lists its input too
         print(f"{each.messages:6} × {each.kind} of", *arrays[:3], "…" * (len(arrays) > 3))
 
 
@@ -247,9 +251,10 @@ report("FSDP, pinned", (split(model), split(opt_state)), recomputed, show=3)
 
 # %% [markdown]
 # Now it is weights and their gradients that travel, once or twice for each of the 32 layers. What
-# is held above the 14.96 GiB on paper is the layers' inputs, the logits, and the largest thing that
-# has to be borrowed whole: the head's matrix, with its gradient. On a cpu-8 the traffic is above
-# its sum too, by that same all-reduce.
+# is held above the 14.96 GiB on paper comes from the layers' inputs, the logits, and the largest
+# thing that has to be borrowed whole, the head's matrix. They are not all live at once. The traffic
+# is near its sum: under it, since the embedding and the head are not gathered twice; or on a cpu-8
+# over it, by that same all-reduce.
 #
 # In plain JAX, the collectives are in the text of the compiled program, and a sharding tells you
 # one device's share of a shape. Here is the toy model, on CPU devices.

@@ -36,8 +36,10 @@ diagrams.budget({"state": 3 * share, "gradients": share, "layers'\ninputs": inpu
 # A step must return what the original does, so its precision, its optimizer and the shardings of
 # its arguments stay as they are. All else is yours to change. Steps that fit are ranked by their
 # *cost*: `tpumem.cost(profile).roofline()`, as a multiple of the original's. That adds up the time
-# that each op's FLOPs or bytes would take at peak rates, and the time of the traffic. It is an
-# estimate for ranking, and no measurement.
+# that each op's FLOPs or bytes would take at peak rates, and the time of the traffic. For a
+# cpu-8, a byte to or from memory counts as about 170 FLOPs, and a byte of traffic as about 5,000.
+# The original moves so many bytes that a leaner step can cost less, though it does more FLOPs. The
+# cost is an estimate for ranking, and no measurement.
 #
 # Costs can be compared only on one compiler, so the 8B step is judged for a cpu-8, whatever else
 # you have. Name another `device` to see how far your choices carry over.
@@ -84,7 +86,7 @@ def measure(step, show=4):
 original = training.step_with(training.fsdp_loss)
 
 # %% tags=["demonstration", "nbval-ignore-output"]
-tpumem.plot(measure(original))
+tpumem.plot(measure(original), budget=budget - 3 * share)
 
 # %% [markdown]
 # ### Exercise: what there is room to save
@@ -92,7 +94,8 @@ tpumem.plot(measure(original))
 # Start on paper, so as not to compile policies that cannot fit. `job` is another run like ours,
 # with a checkpoint on each layer. Whatever its policy, it needs `working_bytes` on each device for
 # the layer or the head that it is working on. How many more float32 values can its policy save, for
-# each token in each layer? Then do the same sum for our own step.
+# each token in each layer? Then do the same sum for our own step, taking `working_bytes` to be a
+# quarter of the budget.
 
 # %%
 job = given("room-to-save")
@@ -155,14 +158,16 @@ hints("llama-8b")
 # %% [markdown]
 # ## Race the machine
 #
-# `tpumem.fit` searches for loops and checkpoints by itself, and knows nothing of Llamas. It says
-# what it did, and at which line. This takes up to a minute.
+# `tpumem.fit` searches for loops and checkpoints by itself, and knows nothing of Llamas. We give
+# it a head start, the checkpoint on each layer. It says what else it did, and at which line. This
+# takes up to a minute.
 #
 # **Predict:** will its step cost more than yours, or less?
 
 # %% tags=["demonstration", "nbval-ignore-output"]
 arguments = training.fsdp_shapes(tpumem.mesh(device, data=8), config, batch=16, sequence=4096)
-found = tpumem.fit(original, *arguments, budget=budget)
+begun = partial(llama.loss, wrap=lambda layer: jax.checkpoint(training.pinned(layer)))
+found = tpumem.fit(training.step_with(begun), *arguments, budget=budget)
 measure(found.fn, show=0)
 found
 
@@ -171,10 +176,10 @@ found
 #
 # Its cost for a cpu-8 is the mark to beat. If `lean_step` does so already, the points are yours:
 # set `quick_step = lean_step`. The ranking is another matter. Memory under the budget earns
-# nothing, so spend it, and look for work that need not be done at all. A cost below 1 is possible.
+# nothing, so spend it, and look for work that need not be done at all.
 # Of the steps that pass a check, the last is the one that is ranked.
 #
-# **Budget:** 30.00 GiB at the peak and 1.31× the cost, for batch 16, sequence 4096, layers 32,
+# **Budget:** 30.00 GiB at the peak and 1.08× the cost, for batch 16, sequence 4096, layers 32,
 # hidden 4096, heads 32, kv_heads 8, mlp 14336, vocab 128256.
 
 
@@ -231,7 +236,8 @@ hints("lora-on-paper")
 # Our 3B model keeps its frozen weights in float32, since the CPU's compiler would only widen them.
 # We take just the gradient, as the adapters' moments are too small to matter.
 #
-# **Predict:** the floor has fallen to a quarter. What has become of the activations?
+# **Predict:** the floor has fallen from 16 bytes a parameter to 4. What has become of the
+# activations?
 
 # %%
 tuned = replace(llama.LLAMA_3B, lora_rank=16)
@@ -309,7 +315,8 @@ progress(15)
 #
 # with a budget of about half your estimate. That stops the script at its first training step,
 # explains the step's memory, and says what `fit` would do. All that comes before the step really
-# runs, so the model must fit your machine. If you have no script, write a short one that trains a
+# runs, so the model must fit your machine. The last line says FAILED, since it judges the script as
+# it stands. If you have no script, write a short one that trains a
 # Llama of four layers.
 
 # %% tags=["solution", "nbval-ignore-output"]

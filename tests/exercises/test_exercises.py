@@ -44,7 +44,7 @@ def test_each_is_tested_with_right_answers_and_wrong_ones(lesson):
 
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: task.id)
 def test_the_sizes_that_run_divide_the_exercises(task):
-    for sizes in task.sizes_to_run:
+    for sizes in (sizes for run in task.runs.values() for sizes in run.sizes):
         assert [axis for axis, n in task.large.items() if n % sizes[axis]] == []
 
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import optax
 
 from tests.exercises.answers import assert_verdict, cases, right
+from tests.exercises.test_lesson12 import cheap_part, stack
 from tpucourse import llama, training
 from tpucourse.exercises.lesson11 import mlp_stack
 from tpucourse.exercises.llama_tasks import adam
@@ -66,6 +67,7 @@ ANSWERS = {
     ],
     "mixed-precision": [
         (partial(cast, narrow_w=False), "over budget", "× f32[16,16384,4096]"),
+        (stack(cheap_part), "wrong", "should be bf16"),
         (jax.checkpoint(mlp_stack), "over budget", "a second time"),
     ],
     "adam-in-place": [
@@ -82,6 +84,7 @@ MORE_ANSWERS = {
         ),
         (partial(cast, narrow_x=False), "over budget", "f32[16,16384,4096]"),
         (mlp_stack, "over budget", "f32[16,16384,4096]"),
+        (lambda w, x: mlp_stack(*jax.tree.map(jnp.float16, (w, x))), "wrong", "should be bf16"),
     ],
     "adam-in-place": [
         *right(

@@ -57,6 +57,11 @@ def gradient_outside(model, *data):
     )
 
 
+def unrolled(model, *data):
+    parts = [jax.value_and_grad(total)(model, *(x[i::8] for x in data)) for i in range(8)]
+    return jax.tree.map(lambda *each: sum(each) / data[-1].sum(), *parts)
+
+
 def fewest(job, each=20):
     batch, floor = job["batch"], each * job["parameters"]
     sizes = [n for n in range(1, batch + 1) if floor + n * job["example_bytes"] <= job["budget"]]
@@ -76,10 +81,11 @@ ANSWERS = {
         ),
     ],
     "choose-a-policy": [(body(saving("gate", "up")), "over budget", "2 × f32[28,2,1024,8192]")],
-    "accumulate": [(mean_of_means, "wrong", "the loss")],
+    "accumulate": [(mean_of_means, "wrong", "some have none")],
     "microbatches-on-paper": [
         (fewest, "correct", "adds to the floor"),
         (partial(fewest, each=16), "wrong", "running sum"),
+        (lambda job: fewest(job) - 1, "wrong", "not be equal"),
         (lambda job: job["batch"], "wrong", "not the right value"),
     ],
     "offload-or-recompute": [
@@ -124,6 +130,7 @@ MORE_ANSWERS = {
             tpumem.rewrite(masked_gradient, microbatches=8),
         ),
         (gradient_outside, "over budget", "outside your loop"),
+        (unrolled, "over budget", "A Python loop is unrolled"),
         (masked_gradient, "over budget", "whole batch"),
     ],
 }

@@ -64,7 +64,7 @@ ANSWERS = {
         (partial(longest, squares=1), "wrong", "three arrays"),
         (partial(longest, inputs=0), "wrong", "scores alone"),
     ],
-    "query-blocks": [(partial(in_blocks, offset=0), "wrong", "the loss")],
+    "query-blocks": [(partial(in_blocks, offset=0), "wrong", "where in the sequence")],
     "online-softmax": [
         (partial(online, rescale=jnp.ones_like), "wrong", "the result is off"),
         (partial(two_passes, find_top=False), "wrong", "NaN or infinity"),
@@ -84,6 +84,7 @@ MORE_ANSWERS = {
             "Nothing is under a `jax.checkpoint`",
         ),
         (jax.checkpoint(llama.attention), "over budget", "32768,32768]"),
+        (partial(in_blocks, block=2048, offset=0), "wrong", "sequence 8192"),
         (llama.attention, "over budget", "32768,32768]"),
     ],
     "online-softmax": [
@@ -93,6 +94,7 @@ MORE_ANSWERS = {
             "over budget",
             "16777216]",
         ),
+        (partial(online, block=65_536), "over budget", "just over the budget"),
         (read_memory, "over budget", "16777216]"),
     ],
 }

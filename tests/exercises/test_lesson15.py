@@ -42,6 +42,17 @@ def step(attend, *names, head=parallel_head, pin=training.pinned):
     return training.step_with(loss)
 
 
+def tiled_heads(q, k, v):
+    """Groups its heads as 0, 1, 0, 1, where the Llama has 0, 0, 1, 1."""
+    group = 4 if q.shape[2] == 32 else min(2, q.shape[2])
+    return in_triangle(q, *(jnp.tile(x[:, :, ::group], (1, 1, group, 1)) for x in (k, v)))
+
+
+def block_diagonal(q, k, v, n=2048):
+    starts, one = range(0, q.shape[1], n), jax.checkpoint(llama.attention)
+    return jnp.concatenate([one(*(x[:, i : i + n] for x in (q, k, v))) for i in starts], axis=1)
+
+
 def in_a_while(attend):
     """With a loop of unknown trips, which `tpumem.cost` counts once, and so could hide work."""
 
@@ -65,7 +76,8 @@ def lora(count, loss=llama.loss, **options):
     return gradient
 
 
-TWO_MICROBATCHES = tpumem.rewrite(step(in_blocks), microbatches=2)
+HEAD_START = step(llama.attention, head=None)
+TWO_MICROBATCHES = tpumem.rewrite(step(in_blocks, head=None), microbatches=2)
 
 ANSWERS = {
     "room-to-save": [
@@ -73,10 +85,10 @@ ANSWERS = {
         (partial(room, each=12), "wrong", "gradients too"),
         (lambda job: room(job) + job["hidden"], "wrong", "input in any case"),
     ],
-    "llama-8b": [(step(partial(in_blocks, offset=0)), "wrong", "the new `attention")],
-    "beat-fit": [(in_a_while(in_blocks), "over budget", "cannot count")],
+    "llama-8b": [(step(tiled_heads), "wrong", "heads 4, kv_heads 2")],
+    "beat-fit": [(in_a_while(in_triangle), "over budget", "cannot count")],
     "lora-on-paper": [
-        (lora_bytes, "correct", "hardly change"),
+        (lora_bytes, "correct", "in place of 16"),
         (partial(lora_bytes, each=4), "wrong", "is trained"),
         (partial(lora_bytes, each=12), "wrong", "gradients too"),
     ],
@@ -87,11 +99,18 @@ MORE_ANSWERS = {
         *right(step(in_blocks), step(in_triangle), Fitted(PLAIN, BUDGET)),
         (step(in_blocks, head=None, pin=lambda layer: layer), "over budget", "still `pinned`"),
         (step(llama.attention, head=None), "over budget", "f32[2,32,4096,4096]"),
+        (step(in_blocks, head=None).__wrapped__, "over budget", "Nothing is donated"),
+        (step(partial(in_blocks, block=1024, offset=0)), "wrong", "Adam's `mu`"),
+        (step(block_diagonal), "wrong", "sequence 4096"),
         (PLAIN, "over budget", "f32[32,2,32,4096,4096]"),
     ],
     "beat-fit": [
-        *right(step(in_blocks, "attended"), step(in_triangle), step(in_blocks, head=None)),
-        (Fitted(PLAIN, BUDGET), "over budget", "`tpumem.cost`"),
+        *right(
+            step(in_blocks, "attended"),
+            step(in_triangle),
+            step(partial(in_blocks, block=512), head=None),
+        ),
+        (Fitted(HEAD_START, BUDGET), "over budget", "`tpumem.cost`"),
         (TWO_MICROBATCHES, "over budget", "`tpumem.cost`"),
     ],
     "lora-3b": [
@@ -104,6 +123,11 @@ MORE_ANSWERS = {
             lora(1, tiled, wrap=jax.checkpoint, attend=in_blocks),
             "over budget",
             "f32[28,16,2048,3072]",
+        ),
+        (
+            lora(16, wrap=jax.checkpoint, attend=partial(block_diagonal, n=1024)),
+            "wrong",
+            "sequence 2048",
         ),
         (lora(16), "over budget", "f32[28,1,24,2048,2048]"),
         (training.lora_gradient, "over budget", "f32[28,16,24,2048,2048]"),
@@ -120,4 +144,4 @@ def test_answer(exercise_id, answer, status, says):
 @pytest.mark.pinned
 def test_the_mark_to_beat_is_what_fit_reaches():
     assert exercises.find("beat-fit").cost == FITS_COST
-    assert 0 < verdict("llama-8b", Fitted(PLAIN, BUDGET)).cost - FITS_COST < 0.01
+    assert 0 < verdict("llama-8b", Fitted(HEAD_START, BUDGET)).cost - FITS_COST < 0.01

@@ -86,7 +86,7 @@ def test_near_the_tolerance_the_grader_says_what_the_self_check_said(monkeypatch
 def test_a_hand_over_cannot_name_its_own_sizes():
     handover = hand_over(FORWARD, mapped)
     assert judge(FORWARD, handover | {"large": handover["small"]}, "public").status == "error"
-    assert judge(FORWARD, handover | {"sizes": {"batch": 1}}, "public").status == "error"
+    assert judge(FORWARD, handover | {"sizes": {"small": {"batch": 1}}}, "public").status == "error"
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ def test_the_cheaper_step_counts_and_equal_costs_share_a_place():
     ]
     page = results.summary_page(marks)
     assert ranking(page) == ["1 s02 0.900× late", "1 s04 0.900× worth a look", "3 s01 1.316×"]
-    assert "The mark to beat is 1.31×" in page
+    assert "The mark to beat is 1.08×" in page
     assert ranking(results.summary_page(marks[2:3])) == []
 
 

@@ -56,8 +56,8 @@ def test_a_user_gets_the_lessons_runs_one_and_reads_a_profile(route, tmp_path):
         assert ran.returncode == 0, ran.stdout + ran.stderr
         return ran.stdout
 
-    (note,) = [line for line in run("tpumem", "doctor").splitlines() if line[:2] != "ok"]
-    assert note.startswith("note   Cannot compile for a TPU")  # no route asks for libtpu
+    notes = [line[:31] for line in run("tpumem", "doctor").splitlines() if line[:2] != "ok"]
+    assert notes == [f"note   Cannot compile for a {name}" for name in ("TPU", "GPU")]  # unasked
     run("tpumem", "lessons", "lessons")
     committed = run("git", "-C", ROOT, "ls-files", "lessons/*.ipynb").split()
     assert [name for name in committed if not (home / name).is_file()] == []

@@ -67,6 +67,13 @@ def _largest_saved(arrays: list[Shape]) -> str:
     return f"The most is saved in: {', '.join(listed)}."
 
 
+def _saved_in_another_type(task: Task, large: Program) -> str | None:
+    arrays = _saved(large) if task.saved_as else []
+    if 2 * _bytes([array for array in arrays if array.dtype == task.saved_as]) >= _bytes(arrays):
+        return None
+    return f"Most of what it saves should be {task.saved_as}. {_largest_saved(arrays)}"
+
+
 def _taken(task: Task, large: Program, compiled: Profile, machine: str) -> dict[str, float]:
     sent = collectives(compiled)
     taken: dict[str, float] = {
@@ -120,7 +127,7 @@ def hold_to_budgets(task: Task, large: Program, compiled: Profile, machine: str)
     if causes:
         message = " ".join(["The values are right.", figures, *filter(None, causes)])
         return Verdict("over budget", message, drawn, memory)
-    if objection := task.objection(compiled, sizes):
+    if objection := task.objection(compiled, sizes) or _saved_in_another_type(task, large):
         return Verdict("wrong", f"{objection} {figures}", drawn, memory)
     message = f"The values match the original's. {figures}"
     return Verdict(

@@ -21,22 +21,22 @@ import jax
 import numpy as np
 
 from tpucourse import PACKAGES
-from tpucourse.exercises.definition import Exercise, Sizes, Task, spelled
+from tpucourse.exercises.definition import Exercise, Run, Sizes, Task, spelled
 from tpucourse.models.meshes import cpu_mesh, machine
 from tpumem.compiler import meshes
 from tpumem.model import Shape, TpumemError
 from tpumem.search.fit_result import Fit
 
-FORMAT = 2
+FORMAT = 3
 TRACE_SECONDS = 60
 
-# {"format": 2, "exercise": id, "kind": kind, ...}, where the kind is one of
+# {"format": 3, "exercise": id, "kind": kind, ...}, where the kind is one of
 #   "missing"
 #   "error"     with "message"
 #   "wrong"     with "message", when tracing it already shows that its result is wrong
 #   "value"     with "value"
-#   "program"   with "large" and "small" (jax.export, in base64), "sizes" (those of "small")
-#               and "donated" (indices of argument leaves)
+#   "program"   with "large" and each of the task's runs, such as "small" (jax.export, in base64),
+#               "sizes" (those of each run) and "donated" (indices of argument leaves)
 Handover = dict[str, Any]
 
 READ_THE_SHAPES = (
@@ -193,9 +193,9 @@ def size_written_in(
     """A constant of both programs that looks as if it should have shrunk with `sizes`.
 
     That is a product of full lengths of which one was shortened, or a core's share of it. Any
-    program may hold a 1 or a 2.
+    program may hold a 1, a 2 or a 4.
     """
-    in_both = (_constants(large) & _constants(small)) - {1, 2}
+    in_both = (_constants(large) & _constants(small)) - {1, 2, 4}
     for count in range(1, len(task.large) + 1):
         for axes in combinations(task.large, count):
             full, shortened = (math.prod(s[axis] for axis in axes) for s in (task.large, sizes))
@@ -206,14 +206,14 @@ def size_written_in(
 
 
 def _export_small(
-    task: Task, answer: Callable[..., Any], mesh: Any, large: jax.export.Exported
+    task: Task, answer: Callable[..., Any], mesh: Any, large: jax.export.Exported, run: Run
 ) -> tuple[jax.export.Exported, Sizes]:
     """At the first sizes where the answer is the same kind of program as `large`, if any.
 
     A slice of a fixed length may not fit a shortened axis, or may leave a loop with no trips.
     """
     traced, errors = [], []
-    for sizes in task.sizes_to_run:
+    for sizes in run.sizes:
         try:
             with warnings.catch_warnings(action="ignore"):  # they would be about the small sizes
                 small = _export_at_other_sizes(task, answer, mesh, sizes)
@@ -244,11 +244,12 @@ def _programs(task: Task, answer: Any) -> dict[str, Any]:
             raise
         mesh = cpu_mesh(**task.axes)  # which a `shard_map` may name, as in lesson 8
         large, donated = _export(task, answer, mesh, task.large)
-    if task.axes_to_run != task.axes:
-        mesh = cpu_mesh(**task.axes_to_run)
-    small, sizes = _export_small(task, answer, mesh, large)
-    large_text, small_text = (base64.b64encode(e.serialize()).decode() for e in (large, small))
-    return {"large": large_text, "small": small_text, "sizes": dict(sizes), "donated": donated}
+    exports, sizes = {"large": large}, {}
+    for name, run in task.runs.items():
+        on = mesh if run.axes == task.axes else cpu_mesh(**run.axes)
+        exports[name], sizes[name] = _export_small(task, answer, on, large, run)
+    texts = {name: base64.b64encode(each.serialize()).decode() for name, each in exports.items()}
+    return {**texts, "sizes": sizes, "donated": donated}
 
 
 def _describe(error: BaseException) -> str:

@@ -60,9 +60,11 @@ def _wrong_value(task: Task, small: Program, seed: int) -> str | None:
     results = programs.run_program(task, small, seed)
 
     def first_difference(tolerance: float) -> str | None:
-        named = zip(task.outputs, results, strict=True)
-        found = (programs.difference(name, *pair, tolerance) for name, pair in named)
-        return next(filter(None, found), None)
+        """Of the first output that is off by more than `tolerance`."""
+        for name, pair in zip(task.outputs, results, strict=True):
+            if programs.difference(name, *pair, tolerance):
+                return programs.difference(name, *pair, min(tolerance, task.tolerance))
+        return None
 
     if (
         seed
@@ -70,16 +72,19 @@ def _wrong_value(task: Task, small: Program, seed: int) -> str | None:
         and not first_difference(10 * task.tolerance)
     ):
         return _wrong_value(task, small, 0)
-    difference = first_difference(task.tolerance)
-    return difference and f"On random inputs ({spelled(small.sizes)}), {difference}"
+    # An output that is far off tells more than an earlier one that is only just.
+    difference = first_difference(100 * task.tolerance) or first_difference(task.tolerance)
+    said = f"On random inputs ({spelled(small.sizes)}), {difference} {task.usual_fault}"
+    return difference and said.rstrip()
 
 
 def _judge_program(task: Task, handover: Handover, seed: int) -> Verdict:
-    large, small = programs.open_programs(task, handover)
-    if fault := _wrong_value(task, small, seed):
-        if n := size_written_in(task, large.exported, small.exported, small.sizes):
-            fault += f" Your answer holds the number {n} at every size. {READ_THE_SHAPES}"
-        return Verdict("wrong", fault)
+    large, small, *others = programs.open_programs(task, handover)
+    for run in (small, *others):
+        if fault := _wrong_value(task, run, seed):
+            if n := size_written_in(task, large.exported, run.exported, run.sizes):
+                fault += f" Your answer holds the number {n} at every size. {READ_THE_SHAPES}"
+            return Verdict("wrong", fault)
     verdicts = []
     for machine in [task.ranked_on] if task.ranked_on else meshes.machines():
         verdicts.append(_or_failure(partial(_judge_on, machine, task, large, small)))

@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -36,6 +36,7 @@ class AnswerError(Exception):
 class Program:
     exported: jax.export.Exported
     sizes: Sizes
+    axes: Mapping[str, int]
     donated: tuple[int, ...]
 
 
@@ -68,17 +69,19 @@ def _deserialize(text: str) -> jax.export.Exported:
     foreign = [call for call in calls if not _HARMLESS.fullmatch(call)]
     if foreign or exported.platforms != ("tpu",):
         what = f"calls {foreign[0]}" if foreign else "is not one program for the TPU"
-        raise AnswerError(f"Your answer {what}. Use plain JAX operations only.")
+        raise AnswerError(f"Your answer {what}. A check runs no kernel, callback or offloading.")
     return replace(exported, disabled_safety_checks=(jax.export.DisabledSafetyCheck.platform(),))
 
 
-def open_programs(task: Task, handover: Handover) -> tuple[Program, Program]:
-    """The program to compile, and the one to run."""
+def open_programs(task: Task, handover: Handover) -> list[Program]:
+    """The program to compile, and then those to run."""
     with _blaming_the_answer():
         donated = tuple(handover["donated"])
-        large, small = _deserialize(handover["large"]), _deserialize(handover["small"])
-        run_at = task.sizes_to_run[task.sizes_to_run.index(handover["sizes"])]
-    return Program(large, task.large, donated), Program(small, run_at, donated)
+        programs = [Program(_deserialize(handover["large"]), task.large, task.axes, donated)]
+        for name, run in task.runs.items():
+            sizes = run.sizes[run.sizes.index(handover["sizes"][name])]
+            programs.append(Program(_deserialize(handover[name]), sizes, run.axes, donated))
+    return programs
 
 
 def compile_program(task: Task, program: Program, machine: str) -> Profile:
@@ -95,7 +98,9 @@ def compile_program(task: Task, program: Program, machine: str) -> Profile:
 
 def compile_reference(task: Task, machine: str) -> Profile:
     """By the same route as an answer, so that the reference's own figures are exactly 1×."""
-    return compile_program(task, open_programs(task, hand_over(task, task.reference))[0], machine)
+    unrun = replace(task, small=(), long=())
+    (program,) = open_programs(unrun, hand_over(unrun, task.reference))
+    return compile_program(task, program, machine)
 
 
 def _inputs(task: Task, mesh: Any, sizes: Sizes, seed: int) -> Any:
@@ -117,10 +122,11 @@ def _inputs(task: Task, mesh: Any, sizes: Sizes, seed: int) -> Any:
     return jax.tree.map(place, task.prepare(*jax.tree.map(draw, arguments)), arguments)
 
 
-def _run(task: Task, fn: Callable[..., Any], sizes: Sizes, seed: int) -> list[np.ndarray]:
-    mesh = cpu_mesh(**task.axes_to_run)
+def _run(task: Task, fn: Callable[..., Any], like: Program, seed: int) -> list[np.ndarray]:
+    mesh = cpu_mesh(**like.axes)
     with jax.set_mesh(mesh):
-        return jax.tree.leaves(equivalence.run(fn, _inputs(task, mesh, sizes, seed), RUN_SECONDS))
+        inputs = _inputs(task, mesh, like.sizes, seed)
+        return jax.tree.leaves(equivalence.run(fn, inputs, RUN_SECONDS))
 
 
 _right_results: dict[str, list[np.ndarray]] = {}  # a student checks one task many times
@@ -129,10 +135,11 @@ _right_results: dict[str, list[np.ndarray]] = {}  # a student checks one task ma
 def run_program(task: Task, program: Program, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """Each output on random inputs, with the reference's."""
     if (key := f"{task.id} {program.sizes} {seed}") not in _right_results:
-        _right_results.clear()
-        _right_results[key] = _run(task, task.wrap(task.reference), program.sizes, seed)
+        for older in list(_right_results)[:-1]:  # a task has at most two runs
+            del _right_results[older]
+        _right_results[key] = _run(task, task.wrap(task.reference), program, seed)
     with _blaming_the_answer():
-        got = _run(task, lambda *a: program.exported.call(*jax.tree.leaves(a)), program.sizes, seed)
+        got = _run(task, lambda *a: program.exported.call(*jax.tree.leaves(a)), program, seed)
         pairs = zip(got, _right_results[key], strict=True)
         return [(np.asarray(a, np.float64), np.asarray(b, np.float64)) for a, b in pairs]
 

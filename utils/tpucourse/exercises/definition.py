@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from tpumem.model import Profile, size
 
@@ -32,6 +32,8 @@ class Spending:
     def __str__(self) -> str:
         if self.what in ("FLOPs", "cost"):
             return f"{self.what} {self.taken:.3f}× the original's, budget {self.budget:.2f}×"
+        if self.is_over and size(self.taken) == size(self.budget):
+            return f"{self.what} just over the budget of {size(self.budget)}"
         return f"{self.what} {size(self.taken)}, budget {size(self.budget)}"
 
 
@@ -69,6 +71,11 @@ class Question(Exercise):
     why: str  # shown with a correct answer
 
 
+class Run(NamedTuple):
+    axes: Mapping[str, int]  # of a mesh of CPU devices
+    sizes: list[Sizes]  # of which an answer takes the first that suits it
+
+
 @dataclass(frozen=True, kw_only=True)
 class Task(Exercise):
     """Answered with a function, which is compiled to find its memory and run on CPU devices.
@@ -82,6 +89,9 @@ class Task(Exercise):
     arguments: Callable[..., tuple[Any, ...]]  # (mesh, **sizes) to sharded ShapeDtypeStructs
     large: Sizes
     small: Sequence[Sizes]
+    # Likewise for a second comparison, on one device. It keeps an axis whose slices must be tested,
+    # where `small` cannot afford to.
+    long: Sequence[Sizes] = ()
     reference: Callable[..., Any]  # a plain version, which gives the right values
     # Makes the program to judge from the answer or the reference, as `jax.value_and_grad` does.
     wrap: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda fn: fn
@@ -93,6 +103,7 @@ class Task(Exercise):
     traffic: Callable[[Sizes], int] | None = None  # for bytes in collectives
     # For what JAX saves for the backward pass, before any compiler. See `marking_what_is_saved`.
     saved: Callable[[Sizes], int] | None = None
+    saved_as: str = ""  # the type that most of those bytes must have
     flops: float | None = None  # for matrix FLOPs, as a multiple of the reference's
     cost: float | None = None  # for `Cost.roofline`, likewise
     ranked_on: str = ""  # the one machine that judges it, so that answers' costs can be compared
@@ -105,17 +116,22 @@ class Task(Exercise):
     explain_traffic: Explanation = lambda profile, sizes: None  # why it sends too much
     over_on_cpu: Explanation = lambda profile, sizes: None  # what the CPU's looser budget lets by
     objection: Explanation = lambda profile, sizes: None  # why it is wrong, though within budget
+    usual_fault: str = ""  # a sentence for an answer whose values are wrong
     needs_products: bool = True  # False if a right answer may drop the reference's matrix products
     tolerance: float = 1e-3  # relative to the largest value of each output
     axes: Mapping[str, int] = field(default_factory=lambda: {"hidden": 2, "vocab": 4})
 
     @property
-    def axes_to_run(self) -> Mapping[str, int]:
-        return {"devices": 1} if self.axes == UNSHARDED else self.axes
-
-    @property
-    def sizes_to_run(self) -> list[Sizes]:
-        return [{**self.large, **shortened} for shortened in self.small]
+    def runs(self) -> dict[str, Run]:
+        """The comparisons of values, by their names in a hand-over."""
+        one_device = dict.fromkeys(self.axes, 1)
+        small = one_device if self.axes == UNSHARDED else self.axes
+        choices = {"small": (small, self.small), "long": (one_device, self.long)}
+        return {
+            name: Run(axes, [{**self.large, **shortened} for shortened in sizes])
+            for name, (axes, sizes) in choices.items()
+            if sizes
+        }
 
     def budgets(self, platform: str) -> dict[str, float]:
         if platform == "cpu" and self.on_cpu:

@@ -15,6 +15,7 @@ from tpucourse.exercises.llama_tasks import (
     parameters,
     planned_llama,
 )
+from tpucourse.exercises.tasks import explain_donation
 from tpucourse.models import training
 from tpumem.model import GiB, MiB, Profile
 
@@ -93,8 +94,8 @@ def _adam_arguments(mesh: Any, rows: int, columns: int) -> Any:
 
 
 def _unreused(compiled: Profile, sizes: Sizes) -> str | None:
-    if not any(buffer.donated for buffer in compiled.buffers):
-        return "Nothing is donated, so the old state and the new each have their own memory."
+    if undonated := explain_donation(compiled):
+        return undonated
     if any(buffer.kind == "output" and buffer.bytes > MiB for buffer in compiled.buffers):
         return "A result found no donated argument of its own size and type to take over."
     return _widened_mean(compiled, sizes)
@@ -165,6 +166,7 @@ EXERCISES = [
         title="Mixed precision by hand",
         answer="mixed_stack",
         saved=lambda sizes: 15 * GiB,
+        saved_as="bf16",
         tolerance=4e-2,
         hints=[
             "`training.saved(mixed_stack, weights, x)` lists the types that are saved. Which of "

@@ -1,5 +1,6 @@
 """Exercises of lesson 12, Recompute, accumulate, offload."""
 
+import math
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from tpucourse.exercises.llama_tasks import (
     marking_what_is_saved,
     sizes_of,
 )
-from tpucourse.exercises.tasks import explain_stacking
+from tpucourse.exercises.tasks import explain_unrolling
 from tpucourse.models import llama, training
 from tpumem.model import GiB, MiB, Profile
 
@@ -59,7 +60,7 @@ def _explain_microbatches(compiled: Profile, sizes: Sizes) -> str | None:
         return "The residuals of the whole batch are live at once."
     if dims[1:2] == (sizes["layers"],):
         return "The gradient is taken outside your loop, so the loop stacks each trip's values."
-    return None if dims[:1] == (sizes["layers"],) else explain_stacking(compiled, "microbatch")
+    return explain_unrolling(compiled)
 
 
 def _job(variant: str) -> dict[str, int]:
@@ -71,10 +72,14 @@ def _job(variant: str) -> dict[str, int]:
     return {"parameters": count, "batch": batch, "example_bytes": example, "budget": budget}
 
 
-def _microbatches(job: Sizes, each_parameter: int = 20) -> int:
+def _fitting(job: Sizes, each_parameter: int = 20) -> range:
+    """The numbers of microbatches that fit, whether or not they divide the batch."""
     room = (job["budget"] - each_parameter * job["parameters"]) // job["example_bytes"]
-    batch = job["batch"]
-    return next(n for n in range(1, batch + 1) if batch % n == 0 and batch // n <= room)
+    return range(math.ceil(job["batch"] / room), job["batch"] + 1)
+
+
+def _microbatches(job: Sizes, each_parameter: int = 20) -> int:
+    return next(n for n in _fitting(job, each_parameter) if job["batch"] % n == 0)
 
 
 def _offloading(variant: str) -> dict[str, int]:
@@ -99,8 +104,8 @@ EXERCISES = [
         hints=[
             "The budget leaves room for `x` and two wide arrays a layer. From which two can all "
             "the others be made with no matrix product?",
-            "A checkpoint saves its arguments. A product *after* it saves its own operands, and "
-            "one at the very end of it is not run again, since nothing needs the result.",
+            "A checkpoint saves its arguments, and a product outside it saves its operands. Which "
+            "product was not run again in the table above, and why?",
         ],
     ),
     Task(
@@ -138,6 +143,7 @@ EXERCISES = [
         memory=lambda sizes: 10 * GiB,
         flops=1.05,
         explain_memory=_explain_microbatches,
+        usual_fault="Microbatches differ in their numbers of real tokens, and some have none.",
         hints=[
             "Carry the running sums through a `lax.scan` over microbatches, and take each "
             "microbatch's gradient inside it.",
@@ -155,6 +161,11 @@ EXERCISES = [
             (
                 _microbatches(job, 16),
                 "That leaves room for one gradient. A loop holds this trip's, and the running sum.",
+            ),
+            *(
+                (n, "That many would fit, but they would not be equal.")
+                for n in _fitting(job)
+                if job["batch"] % n
             ),
         ],
         form="the smallest number of equal microbatches that fits",

@@ -8,7 +8,7 @@ import numpy as np
 
 from tpucourse.exercises.definition import Question, Sizes, seeded_rng
 from tpucourse.exercises.llama_tasks import loss_and_gradients, narrow, parameters, planned_llama
-from tpucourse.exercises.tasks import explain_stacking, one_core_task
+from tpucourse.exercises.tasks import explain_stacking, explain_unrolling, one_core_task
 from tpucourse.models import llama
 from tpumem.model import GiB, MiB
 
@@ -82,19 +82,22 @@ EXERCISES = [
         title="Attention in blocks",
         answer="blockwise_attention",
         large={"batch": 2, "sequence": 32_768, "heads": 4, "width": 128},
-        small=[{"sequence": 2048, "heads": 2, "width": 8}, {"sequence": 1024}],
+        small=[{"sequence": n, "heads": 2, "width": 8} for n in (1024, 2048, 4096)]
+        + [{"sequence": 1024}],
+        long=[{"batch": 1, "sequence": 8192, "heads": 1, "width": 8}, {"sequence": 2048}],
         prepare=lambda q, k, v: (10 * q, k, v),
         reference=llama.attention,
         wrap=_with_gradients,
         outputs=loss_and_gradients("q", "k", "v"),
         needs_products=False,  # half of the scores are masked, and may be skipped
         memory=lambda sizes: 4 * GiB,
-        explain_memory=lambda compiled, sizes: explain_stacking(compiled, "block"),
+        explain_memory=lambda p, sizes: explain_stacking(p, "block") or explain_unrolling(p),
+        usual_fault="Does each block's mask know where in the sequence that block starts?",
         hints=[
             "This is lesson 9's contrastive loss again: slice one argument, and leave the others "
             "whole. How large are one block's scores?",
-            "Row `i` of a block that starts at `start` may see the keys up to `start + i`. Loop "
-            "over the starts, and slice with `jax.lax.dynamic_slice_in_dim`.",
+            "`jnp.tri` is the mask of the first block only. What must a trip of the loop be told, "
+            "to build its own?",
         ],
     ),
     one_core_task(

@@ -15,7 +15,7 @@ from tpucourse.exercises.llama_tasks import (
     planned_llama,
     sizes_of,
 )
-from tpucourse.exercises.tasks import busiest
+from tpucourse.exercises.tasks import busiest, explain_donation
 from tpucourse.models import llama, training
 from tpucourse.models.meshes import STAND_IN
 from tpumem.model import GiB, MiB, Profile
@@ -23,10 +23,11 @@ from tpumem.model import GiB, MiB, Profile
 LESSON = "15_fit_a_llama"
 
 BUDGET = 30 * GiB
-FITS_COST = 1.31  # what `tpumem.fit` reaches, rounded down; a test holds it to that
+FITS_COST = 1.08  # what `tpumem.fit` reaches in the lesson, rounded down; a test holds it to that
 
 _ADAPTERS = [f"{name}.lora_{ab}" for name in WEIGHTS[:-2] if "norm" not in name for ab in "ab"]
-_TOY = {"layers": 2, "hidden": 16, "heads": 2, "kv_heads": 1, "mlp": 32, "vocab": 64}
+_TOY = {"layers": 2, "hidden": 16, "heads": 4, "kv_heads": 2, "mlp": 32, "vocab": 64}
+_ONE_HEAD = _TOY | {"layers": 1, "heads": 1, "kv_heads": 1}
 
 
 def _early_in_training(model: Any, opt_state: Any, *data: Any) -> tuple[Any, ...]:
@@ -55,10 +56,17 @@ def _step_task(**fields: Any) -> Task:
         axes={"data": 8},
         large=sizes_of(llama.LLAMA_8B, batch=16, sequence=4096),
         small=[
-            _TOY | {"sequence": 2048, "layers": 1, "heads": 1, "batch": 8},
-            _TOY | {"sequence": 1024, "layers": 1},
-            _TOY | {"sequence": 512, "layers": 8},
+            *(_TOY | {"sequence": n} for n in (128, 512)),
+            _TOY | {"sequence": 1024, "batch": 8},
+            _TOY | {"sequence": 128, "layers": 32},
             _TOY | {"sequence": 128, "hidden": 128, "heads": 32, "kv_heads": 8},
+            _ONE_HEAD | {"sequence": 2048},
+        ],
+        long=[
+            _ONE_HEAD | {"batch": 2},
+            _ONE_HEAD | {"sequence": 2048},
+            _TOY | {"sequence": 256, "layers": 32},
+            _TOY | {"sequence": 256, "hidden": 128, "heads": 32, "kv_heads": 8},
         ],
         prepare=_early_in_training,
         reference=training.step_with(training.fsdp_loss),
@@ -70,7 +78,9 @@ def _step_task(**fields: Any) -> Task:
         ],
         peak=lambda sizes: BUDGET,
         ranked_on=STAND_IN,
-        explain_memory=_unpinned,
+        explain_memory=lambda compiled, sizes: (
+            explain_donation(compiled) or _unpinned(compiled, sizes)
+        ),
         **fields,
     )
 
@@ -175,9 +185,9 @@ EXERCISES = [
         ],
         tolerance=1e-3,
         form="the bytes of all the weights, gradients and moments, to within 0.1%",
-        why="The floor falls to about a seventh. The activations hardly change.",
+        why="About 2 bytes a parameter, in place of 16.",
         hints=[
-            "An adapter on a matrix of `[m, n]` has `rank * (m + n)` parameters. List the seven.",
+            "List the seven matrices of lesson 11's diagram, each with its two sizes.",
             "A frozen parameter and a trained one take different numbers of bytes.",
         ],
     ),
@@ -188,7 +198,8 @@ EXERCISES = [
         arguments=_lora_arguments,
         axes=UNSHARDED,
         large=sizes_of(llama.LLAMA_3B, batch=16, sequence=2048, lora_rank=16),
-        small=[_TOY | {"sequence": 1024, "layers": 1, "heads": 1}, _TOY | {"sequence": 256}],
+        small=[*(_TOY | {"sequence": n} for n in (128, 512)), _ONE_HEAD],
+        long=[_ONE_HEAD | {"batch": 2}, _ONE_HEAD],
         reference=training.lora_gradient,
         outputs=loss_and_gradients(*_ADAPTERS),
         peak=lambda sizes: 18 * GiB,

@@ -94,6 +94,23 @@ def explain_stacking(profile: Profile, part: str) -> str | None:
     return None
 
 
+def explain_unrolling(profile: Profile) -> str | None:
+    """Speak if the largest temporary has more of its size beside it than any one trip makes."""
+    live = temporaries_at_peak(profile)
+    if (alike := sum(buffer.bytes == live[0].bytes for buffer in live)) <= 6:
+        return None
+    return (
+        f"{alike} arrays as large as {brief(live[0])} are live at once. A Python loop is unrolled, "
+        "and the compiler may then hold every trip's values."
+    )
+
+
+def explain_donation(profile: Profile) -> str | None:
+    if any(buffer.donated for buffer in profile.buffers):
+        return None
+    return "Nothing is donated, so the old state and the new each have their own memory."
+
+
 def explain_logits(profile: Profile, sizes: Sizes) -> str | None:
     """Say in which of the usual ways too many logits are live."""
     logits = logits_at_peak(profile, sizes)

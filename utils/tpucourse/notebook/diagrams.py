@@ -244,7 +244,7 @@ def block() -> Any:
         ("norm", PALE_GREY),
         ("query\nkey\nvalue", PALE_BLUE),
         ("softmax\nof q · k", PALE_GREY),
-        ("mix of\nthe values", PALE_GREY),
+        ("mix v by\nthe scores", PALE_GREY),
         ("out", PALE_BLUE),
     ]
     made = ["q: hidden\nk, v: narrow", "scores:\nheads × sequence", "hidden", "hidden"]
@@ -258,7 +258,7 @@ def block() -> Any:
         axes,
         3.8,
         3.78,
-        "Each name in a blue box is a matrix of weights. In red: the values made for a token.\n"
+        "Each name in a blue box is a matrix. Above an arrow are the values made for a token.\n"
         "narrow = hidden / heads × kv_heads. Each half adds its result to its input.",
     )
     return axes.figure
@@ -271,13 +271,13 @@ def trades() -> Any:
     rows: list[tuple[str, str, list[Point]]] = [  # each stretch is (on the device, on the host)
         ("Keep it all", "", [(n, 0.0) for n in hill]),
         ("Recompute", "costs FLOPs", [(1 + 0.2 * (n - 1), 0.0) for n in hill]),
-        ("Accumulate", "costs a second gradient", [(n / 2, 0.0) for n in hill * 2]),
+        ("Accumulate", "costs a second gradient\n(not drawn)", [(n / 2, 0.0) for n in hill * 2]),
         ("Offload", "costs transfers", [(1, n - 1) for n in hill]),
     ]
     for row, (name, price, heights) in enumerate(rows):
         floor, width = 0.95 + 0.92 * row, 4.8 / len(heights)
         _heading(axes, floor - 0.35, name)
-        write(axes, 0.15, floor - 0.13, price, size=9, color=DARK_GREY)
+        write(axes, 0.15, floor - 0.22, price, size=9, va="top", color=DARK_GREY)
         for i, (held, away) in enumerate(heights):
             x, fill = 2.5 + width * i, ORANGE if i % 8 < 4 else SKY
             _box(axes, (x, floor - 0.18 * held), (width, 0.18 * held), fill=fill)

@@ -26,7 +26,7 @@ _KEPT = {
     "matmuls": "only the results of its matrix products",
     "inputs": "only its inputs",
 }
-_CPU_OPTIONS = "On a CPU, the new step asks the compiler for this plan, unless a jit encloses it."
+_CPU_OPTIONS = "On a CPU, the new step may need more than this if it is called inside another jit."
 _SLOW = 2.5  # times the work
 _MATTERS = 0.1  # of the memory that the step needs
 
