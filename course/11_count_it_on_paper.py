@@ -121,7 +121,8 @@ model, opt_state, tokens, targets = training.shapes(config, batch=1, sequence=se
 count = sum(weights.size for weights in jax.tree.leaves(model))
 activations = 4 * sequence * (config.layers * values_a_token(config, sequence) + config.vocab)
 print(f"{count / 1e9:.2f} billion parameters, at 16 bytes: {size(16 * count)}")
-print(f"activations: {size(activations)}\nin all, on paper: {size(16 * count + activations)}")
+print("activations:", size(activations))
+print(f"in all, on paper: {size(16 * count + activations)} of the 80 GiB")
 
 # %% [markdown]
 # So on paper it fits, at 68.98 GiB. Now compile. `training.shapes` made no arrays, only their

@@ -172,12 +172,12 @@ measure(found.fn, show=0)
 found
 
 # %% [markdown]
-# ### Exercise: beat `tpumem.fit`
+# ### Exercise: beat the search
 #
-# Its cost for a cpu-8 is the mark to beat. If `lean_step` does so already, the points are yours:
-# set `quick_step = lean_step`. The ranking is another matter. Memory under the budget earns
-# nothing, so spend it, and look for work that need not be done at all.
-# Of the steps that pass a check, the last is the one that is ranked.
+# The cost of `found.fn` for a cpu-8 is the mark to beat. If `lean_step` does so already, the points
+# are yours: set `quick_step = lean_step`. The ranking is another matter. Memory under the budget
+# earns nothing, so spend it, and look for work that need not be done at all. For each of the two
+# exercises your last step that passes is taken, and the cheaper is ranked.
 #
 # **Budget:** 30.00 GiB at the peak and 1.08× the cost, for batch 16, sequence 4096, layers 32,
 # hidden 4096, heads 32, kv_heads 8, mlp 14336, vocab 128256.

@@ -71,9 +71,12 @@ def test_a_report_keeps_its_json_keys_and_figures(capsys):
 
 
 def test_a_secret_releases_the_same_variants_again(classroom):
-    secret = (classroom / "secret.json").read_bytes()
+    def keys():
+        return json.loads((classroom / "secret.json").read_bytes())["lessons"].items()
+
+    before = keys()
     tpumem_command("release --out again")
-    assert (classroom / "secret.json").read_bytes() == secret
+    assert before <= keys()  # a new lesson gains one
     for student in ("s01", "s02", "s03"):
         again = classroom / "again/students" / student / LESSON_6
         assert variant(again) == variant(classroom / "in" / student / LESSON_6)
@@ -83,7 +86,7 @@ def test_a_secret_releases_the_same_variants_again(classroom):
 
 def test_every_exercise_id_is_still_set_or_known_to_be_retired(classroom):
     lessons = json.loads((classroom / "release.json").read_text())["lessons"]
-    for name, lesson in assignments(COURSE).items():
+    for name, lesson in assignments(COURSE, list(lessons)).items():
         assert lesson.as_set(lessons[name]["points"]).points == lessons[name]["points"]
 
 

@@ -161,7 +161,7 @@ EXERCISES = [
     ),
     _step_task(
         id="beat-fit",
-        title="Beat `tpumem.fit`",
+        title="Beat the search",
         answer="quick_step",
         cost=FITS_COST,
         hints=[
