@@ -67,11 +67,10 @@ def _largest_saved(arrays: list[Shape]) -> str:
     return f"The most is saved in: {', '.join(listed)}."
 
 
-def _saved_in_another_type(task: Task, large: Program) -> str | None:
-    arrays = _saved(large) if task.saved_as else []
-    if 2 * _bytes([array for array in arrays if array.dtype == task.saved_as]) >= _bytes(arrays):
+def _saved_in_another_type(dtype: str, arrays: list[Shape]) -> str | None:
+    if not dtype or 2 * _bytes([x for x in arrays if x.dtype == dtype]) >= _bytes(arrays):
         return None
-    return f"Most of what it saves should be {task.saved_as}. {_largest_saved(arrays)}"
+    return f"Most of what it saves should be {dtype}. {_largest_saved(arrays)}"
 
 
 def _taken(task: Task, large: Program, compiled: Profile, machine: str) -> dict[str, float]:
@@ -82,8 +81,6 @@ def _taken(task: Task, large: Program, compiled: Profile, machine: str) -> dict[
         "traffic": sum(c.total_bytes for c in sent),
         "all-gathers": sum(c.total_bytes for c in sent if c.kind == "all-gather"),
     }
-    if task.saved:
-        taken["saved"] = _bytes(_saved(large))
     if task.flops:  # a compiler may rematerialize the reference, so that is counted on paper
         taken["FLOPs"] = share_of_products(task, large, compiled)
     if task.ranked_on:
@@ -94,7 +91,8 @@ def _taken(task: Task, large: Program, compiled: Profile, machine: str) -> dict[
 
 
 def hold_to_budgets(task: Task, large: Program, compiled: Profile, machine: str) -> Verdict:
-    taken = _taken(task, large, compiled, machine)
+    saved = _saved(large) if task.saved else []
+    taken = _taken(task, large, compiled, machine) | {"saved": _bytes(saved)}
     sizes, platform = large.sizes, find_device(machine).platform
     spent = {what: Spending(what, taken[what], n) for what, n in task.budgets(platform).items()}
     over = {what for what, spending in spent.items() if spending.is_over}
@@ -112,7 +110,7 @@ def hold_to_budgets(task: Task, large: Program, compiled: Profile, machine: str)
         unseen = _padded_on_paper(task, large, memory.budget), task.over_on_cpu(compiled, sizes)
         causes += filter(None, unseen)
     if "saved" in over:
-        causes.append(_largest_saved(_saved(large)))
+        causes.append(_largest_saved(saved))
     if traffic and traffic.is_over:
         causes += [task.explain_traffic(compiled, sizes), _most_traffic(compiled)]
     elif traffic and any(endless.intersection(c.op.inside) for c in collectives(compiled)):
@@ -127,7 +125,7 @@ def hold_to_budgets(task: Task, large: Program, compiled: Profile, machine: str)
     if causes:
         message = " ".join(["The values are right.", figures, *filter(None, causes)])
         return Verdict("over budget", message, drawn, memory)
-    if objection := task.objection(compiled, sizes) or _saved_in_another_type(task, large):
+    if objection := task.objection(compiled, sizes) or _saved_in_another_type(task.saved_as, saved):
         return Verdict("wrong", f"{objection} {figures}", drawn, memory)
     message = f"The values match the original's. {figures}"
     return Verdict(

@@ -1,11 +1,9 @@
 """Exercises of lesson 10, Many ideas, quickly."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from tpucourse.exercises.definition import Question, Sizes, Task, seeded_rng
 from tpucourse.exercises.tasks import (
@@ -13,6 +11,7 @@ from tpucourse.exercises.tasks import (
     explain_gathers,
     explain_stacking,
     temporaries_at_peak,
+    through_a_loss,
 )
 from tpucourse.models import listener
 from tpumem.model import Buffer, GiB, MiB, Profile
@@ -103,10 +102,6 @@ def output_arguments(on: Any, **sizes: Any) -> tuple[Any, ...]:
     return state["params"]["out"], frames, words
 
 
-def _through_a_loss(encode: Callable[..., Any]) -> Callable[..., Any]:
-    return jax.value_and_grad(lambda layers, frames: jnp.square(encode(layers, frames)).sum())
-
-
 def _planned_sizes(variant: str) -> dict[str, int]:
     roll = seeded_rng(variant, "stacked-on-paper")
     return listener.SIZES | {
@@ -160,7 +155,7 @@ EXERCISES = [
         answer="lean_encode",
         arguments=_encoder_arguments,
         reference=listener.encode,
-        wrap=_through_a_loss,
+        wrap=through_a_loss,
         outputs=["a loss on the result", *(f"the gradient for {w}" for w in _WEIGHTS[:2])],
         memory=lambda sizes: (sizes["depth"] + 16) * _frames(sizes),
         on_cpu={"temporaries": 3 * GiB, **_GATHERS},

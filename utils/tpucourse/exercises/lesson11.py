@@ -61,10 +61,10 @@ def _planned_run(variant: str) -> dict[str, int]:
     return sizes | {"parameters": parameters(sizes), "budget": int(needed) // MiB * MiB}
 
 
-def _example_bytes(sizes: Sizes, scores: int = 1, logits: int = 1) -> int:
+def _example_bytes(sizes: Sizes, scores: int = 1, each_value: int = 2) -> int:
     layer = 6 * sizes["hidden"] + 2 * narrow(sizes) + 3 * sizes["mlp"]
     layer += scores * sizes["heads"] * sizes["sequence"]
-    return sizes["sequence"] * (2 * sizes["layers"] * layer + logits * 4 * sizes["vocab"])
+    return sizes["sequence"] * (each_value * sizes["layers"] * layer + 4 * sizes["vocab"])
 
 
 def _batch(run: Sizes, each_parameter: int = 16, example: float = 0) -> float:
@@ -189,7 +189,7 @@ EXERCISES = [
             ),
             (int(_batch(run, example=_example_bytes(run, scores=0))), "Count the scores too."),
             (
-                int(_batch(run, example=2 * _example_bytes(run) - 4 * 1024 * run["vocab"])),
+                int(_batch(run, example=_example_bytes(run, each_value=4))),
                 "What a block saves is bfloat16 here, at 2 bytes a value.",
             ),
         ],

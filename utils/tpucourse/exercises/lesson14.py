@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from tpucourse.exercises.definition import Question, Sizes, Task, seeded_rng
 from tpucourse.exercises.llama_tasks import adam, for_adam, loss_and_gradients
-from tpucourse.exercises.tasks import brief, temporaries_at_peak
+from tpucourse.exercises.tasks import brief, temporaries_at_peak, through_a_loss
 from tpucourse.models.meshes import sharded
 from tpumem.cost.collectives import collectives
 from tpumem.model import GiB, Profile
@@ -85,9 +84,9 @@ def _stack_arguments(mesh: Any, tokens: int, layers: int, hidden: int, mlp: int)
     return (up, down), sharded(mesh, (tokens, hidden), P("data"))
 
 
-def _through_a_loss(stack: Callable[..., Any]) -> Callable[..., Any]:
-    everywhere = jax.shard_map(stack, in_specs=(P(None, "data"), P("data")), out_specs=P("data"))
-    return jax.value_and_grad(lambda weights, x: jnp.square(everywhere(weights, x)).sum())
+def _stack_on_each_device(stack: Callable[..., Any]) -> Callable[..., Any]:
+    specs = P(None, "data"), P("data")
+    return through_a_loss(jax.shard_map(stack, in_specs=specs, out_specs=P("data")))
 
 
 def _explain_gathered(compiled: Profile, sizes: Sizes) -> str | None:
@@ -156,7 +155,7 @@ EXERCISES = [
         small=[{"tokens": 64, "layers": 4, "hidden": 16, "mlp": 32}, {"hidden": 16, "mlp": 32}],
         prepare=lambda weights, x: (tuple(w / 4 for w in weights), x),
         reference=gather_first,
-        wrap=_through_a_loss,
+        wrap=_stack_on_each_device,
         outputs=loss_and_gradients("up", "down"),
         memory=lambda sizes: 3 * GiB,
         traffic=lambda sizes: 18 * GiB,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from tpucourse.exercises.definition import UNSHARDED, Sizes, Task
@@ -44,6 +45,11 @@ def with_gradient(loss: Callable[..., Any]) -> Callable[..., Any]:
         return value, grads
 
     return program
+
+
+def through_a_loss(layers: Callable[..., Any]) -> Callable[..., Any]:
+    """A loss on the result of `layers(weights, x)`, and its gradient for the weights."""
+    return jax.value_and_grad(lambda weights, x: jnp.square(layers(weights, x)).sum())
 
 
 def temporaries_at_peak(profile: Profile) -> list[Buffer]:
